@@ -1,0 +1,92 @@
+"""What goes into the token loop and what comes out. Nothing here holds an array."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from jaxedge.errors import RequestError
+
+MAX_TOP_LOGPROBS = 20
+
+_RANGES = {
+    "temperature": (0, 100),
+    "top_k": (-1, math.inf),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to choose tokens. A field left at None takes the checkpoint's default, and failing that has no effect."""
+
+    temperature: float | None = None  # 0 is greedy
+    top_k: int | None = None  # 0 and -1 keep every token
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None  # over the reply
+    frequency_penalty: float | None = None  # over the reply
+    repetition_penalty: float | None = None  # over the prompt and the reply
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | float) and low <= value <= high):
+                raise RequestError(f"{name} must be a number from {low} to {high}, not {value!r}", name)
+        for token, bias in (self.logit_bias or {}).items():
+            if not -100 <= bias <= 100:
+                raise RequestError(f"logit_bias must be from -100 to 100, not {bias} (token {token})", "logit_bias")
+
+    def over(self, defaults: "Sampling") -> "Sampling":
+        """These settings, with the gaps filled from `defaults`."""
+        return dataclasses.replace(defaults, **{name: v for name, v in vars(self).items() if v is not None})
+
+
+@dataclass(frozen=True)
+class Request:
+    """A prompt to continue."""
+
+    prompt: Sequence[int]
+    sampling: Sampling = Sampling()
+    max_tokens: int | None = None  # the end of the context is a limit too
+    logprobs: int | None = None  # how many alternatives to report; None reports no logprob at all
+    ignore_eos: bool = False
+
+
+@dataclass(frozen=True)
+class Token:
+    """One chosen token. A stop token is reported like any other, with `is_stop` set."""
+
+    id: int
+    is_stop: bool = False
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()  # (id, logprob), best first
+
+
+@dataclass(frozen=True)
+class Timings:
+    """The work done for one request, under llama.cpp's field names."""
+
+    cache_n: int = 0
+    prompt_n: int = 0
+    prompt_ms: float = 0.0  # until the first token is on the host
+    predicted_n: int = 0
+    predicted_ms: float = 0.0  # from then until the last one is
+    draft_n: int = 0
+    draft_n_accepted: int = 0
+
+
+@dataclass(frozen=True)
+class Step:
+    """The outcome of one pass over the weights. A prefill chunk before the last has no tokens."""
+
+    tokens: tuple[Token, ...]
+    timings: Timings  # so far
+    finish: Literal["stop", "length"] | None = None

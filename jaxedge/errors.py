@@ -1,0 +1,25 @@
+"""The errors that bad input raises. Each message names the cause and is fit to show to a user."""
+
+
+class JaxedgeError(ValueError):
+    """Something that the caller can put right."""
+
+
+class CheckpointError(JaxedgeError):
+    """A model cannot be found, read or held in memory."""
+
+
+class RequestError(JaxedgeError):
+    """A request cannot be served. `param` names the field at fault, where one is."""
+
+    code: str | None = None
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class ContextLengthError(RequestError):
+    """The tokens do not fit the context."""
+
+    code = "context_length_exceeded"
