@@ -58,6 +58,9 @@ class Request:
     max_tokens: int | None = None  # the end of the context is a limit too
     logprobs: int | None = None  # how many alternatives to report; None reports no logprob at all
     ignore_eos: bool = False
+    cache_salt: str = ""  # requests share stored prefixes only under the same salt
+    marks: Sequence[int] = ()  # lengths of prefixes that later prompts are likely to share, most valuable first
+    turn_start: bool = False  # the prompt ends with a user's message, to which a later turn may rewind
 
 
 @dataclass(frozen=True)

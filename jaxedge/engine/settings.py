@@ -1,0 +1,24 @@
+"""How an engine runs a model that is already loaded."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxedge.errors import JaxedgeError
+
+
+@dataclass(frozen=True)
+class Settings:
+    ctx: int | None = None  # by default, the smaller of the model's limit and what fits in memory
+    reasoning: bool = False  # whether the model thinks when a request does not say
+    reuse: bool = True
+    cache_memory: int | None = None  # bytes for stored prefixes, beyond the running request's own cache
+    cache_dir: Path | None = None
+    cache_dir_size: int = 20 * 2**30
+
+    def __post_init__(self) -> None:
+        if self.ctx is not None and self.ctx < 2:
+            raise JaxedgeError(f"the context must hold at least 2 tokens, not {self.ctx}")
+        if min(self.cache_memory or 0, self.cache_dir_size) < 0:
+            raise JaxedgeError("a cache size cannot be negative")
+        if not self.reuse and (self.cache_memory is not None or self.cache_dir is not None):
+            raise JaxedgeError("--cache-memory and --cache-dir have no use with --no-reuse")
