@@ -1,0 +1,38 @@
+"""The model's operations. Each is written once in plain JAX, as its twin, and a back end may have a kernel for it.
+
+Shapes throughout the project use one alphabet:
+
+    B sequences in a pass    T rows of each    M = B * T    S slots in a cache    P pages in a pool
+    H query or value heads   G key heads       D width      C conv channels       W conv taps
+    N, K a matrix's output and input widths                 V vocabulary
+"""
+
+from jaxedge.ops.attention import PAGE, KVPages, KVRows, attention, kv_commit
+from jaxedge.ops.backend import Backend
+from jaxedge.ops.conv import conv, conv_commit
+from jaxedge.ops.delta import DeltaUpdate, Gates, delta_commit, delta_rule
+from jaxedge.ops.matmul import matmul
+from jaxedge.ops.pointwise import add_norm, norm, rotate, swiglu
+from jaxedge.ops.rows import Path, Rows
+
+__all__ = [
+    "PAGE",
+    "Backend",
+    "DeltaUpdate",
+    "Gates",
+    "KVPages",
+    "KVRows",
+    "Path",
+    "Rows",
+    "add_norm",
+    "attention",
+    "conv",
+    "conv_commit",
+    "delta_commit",
+    "delta_rule",
+    "kv_commit",
+    "matmul",
+    "norm",
+    "rotate",
+    "swiglu",
+]

@@ -1,0 +1,109 @@
+"""What a model remembers of a sequence, and the one function that writes it."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Float32, Int32
+
+from jaxedge import ops
+from jaxedge.errors import JaxedgeError
+from jaxedge.model.config import Config
+from jaxedge.ops import PAGE, DeltaUpdate, KVPages, KVRows, Path
+from jaxedge.ops.attention import STORAGE
+from jaxedge.ops.memory import zeros
+
+
+class DeltaState(struct.PyTreeNode):
+    conv: Float32[Array, "S W-1 C"]  # the convolution's last inputs, oldest first
+    memory: Float32[Array, "S H Dk Dv"]  # float32: bfloat16 rounds a decay of 0.999 up to 1
+
+
+class DeltaRows(struct.PyTreeNode):
+    conv_inputs: Float32[Array, "B T C"]
+    update: DeltaUpdate
+
+
+class Cache(struct.PyTreeNode):
+    """The state of S sequences. Token t of slot s is at row t % 64 of page `page_table[s, t // 64]`, in every pool."""
+
+    layers: tuple[KVPages | DeltaState, ...]
+    page_table: Int32[Array, "S pages"]
+    lengths: Int32[Array, " S"]
+    capacity: int = struct.field(pytree_node=False)  # tokens in one slot
+    config: Config = struct.field(pytree_node=False)
+
+    def fork(self) -> "Cache":
+        """A copy, which stays valid when this cache is donated to a step."""
+        return jax.tree.map(jnp.copy, self)
+
+
+class Pending(struct.PyTreeNode):
+    """What a pass would add to the cache, for each of its rows."""
+
+    layers: tuple[KVRows | DeltaRows, ...]
+    rows: ops.Rows
+    starts: Int32[Array, " B"]  # the slots' lengths when the pass read them
+
+
+def new_cache(config: Config, capacity: int, *, slots: int = 1, pages: int | None = None) -> Cache:
+    """An empty cache for `slots` sequences of up to `capacity` tokens.
+
+    Each slot gets pages of its own, unless `pages` sets the size of the pool: then the page table is the caller's job.
+    """
+    if capacity < 1 or slots < 1:
+        raise JaxedgeError(f"a cache needs room for a token and a slot, not capacity={capacity} and slots={slots}")
+    per_slot = -(-capacity // PAGE)
+    pages = slots * per_slot if pages is None else pages
+
+    def layer(kind: str) -> KVPages | DeltaState:
+        if kind == "full_attention":
+            shape = (pages, config.kv_heads, PAGE, config.head_dim)
+            return KVPages(*(zeros(config.backend, shape=shape, dtype=STORAGE[config.kv_cache]) for _ in range(2)))
+        net = config.delta_net
+        assert net is not None
+        return DeltaState(
+            zeros(config.backend, shape=(slots, net.conv_taps - 1, net.channels), dtype=jnp.float32),
+            zeros(config.backend, shape=(slots, net.value_heads, net.key_dim, net.value_dim), dtype=jnp.float32),
+        )
+
+    page_table = jnp.arange(slots * per_slot, dtype=jnp.int32).reshape(slots, per_slot) % pages
+    return Cache(tuple(map(layer, config.layer_types)), page_table, jnp.zeros(slots, jnp.int32), capacity, config)
+
+
+def commit_state(cache: Cache, pending: Pending, path: Path) -> Cache:
+    """Writes only the recurrent layers. With a prefix of a chain and a spare slot as the target, that is a snapshot."""
+    backend = cache.config.backend
+
+    def write(state: KVPages | DeltaState, rows: KVRows | DeltaRows) -> KVPages | DeltaState:
+        if not (isinstance(state, DeltaState) and isinstance(rows, DeltaRows)):
+            return state
+        return DeltaState(
+            ops.conv_commit(backend, state.conv, rows.conv_inputs, path, rows.update.deltas),
+            ops.delta_commit(backend, state.memory, rows.update, path),
+        )
+
+    return cache.replace(layers=tuple(map(write, cache.layers, pending.layers)))
+
+
+def commit_path(cache: Cache, pending: Pending, rows: Int32[Array, "B L"], counts: Int32[Array, " B"]) -> Cache:
+    """Extends each sequence of a pass by the first `counts` of these rows."""
+    slots = pending.rows.slots
+    path = Path(rows, counts, slots, slots)
+    positions = pending.starts[:, None] + jnp.arange(rows.shape[1], dtype=jnp.int32)[None]
+    pages = cache.page_table.at[slots[:, None], positions // PAGE].get(mode="clip")
+    pages = jnp.where(path.mask & (positions < cache.capacity), pages, -1)
+
+    def write(pool: KVPages | DeltaState, own: KVRows | DeltaRows) -> KVPages | DeltaState:
+        if not (isinstance(pool, KVPages) and isinstance(own, KVRows)):
+            return pool
+        return ops.kv_commit(cache.config.backend, pool, own, rows, pages, positions % PAGE)
+
+    cache = commit_state(cache, pending, path)
+    lengths = cache.lengths.at[slots].set(pending.starts + counts)
+    return cache.replace(layers=tuple(map(write, cache.layers, pending.layers)), lengths=lengths)
+
+
+def commit_chains(cache: Cache, pending: Pending) -> Cache:
+    """Commits every live row of a pass over chains."""
+    return commit_path(cache, pending, pending.rows.depths, pending.rows.counts)

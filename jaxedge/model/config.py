@@ -1,0 +1,48 @@
+"""Everything static about a model: its architecture, and how it is computed."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from jaxedge.model.rotary import Rotary
+from jaxedge.ops import Backend
+from jaxedge.quant.activations import Activations
+
+LayerType = Literal["full_attention", "linear_attention"]
+KVType = Literal["float32", "bfloat16", "fp8"]
+
+
+@dataclass(frozen=True)
+class DeltaNetConfig:
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_taps: int
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+@dataclass(frozen=True)
+class Config:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    layer_types: tuple[LayerType, ...]
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotary: Rotary
+    delta_net: DeltaNetConfig | None
+    max_positions: int
+    norm_eps: float
+    tied_embeddings: bool
+    # Qwen has all three, and the Llama family none.
+    attention_gate: bool
+    qk_norm: bool
+    zero_centred_norms: bool
+
+    backend: Backend = Backend()
+    activations: Activations = "32"
+    kv_cache: KVType = "float32"

@@ -1,0 +1,129 @@
+"""The blocks of a decoder layer, under the checkpoint's own names. None of them writes to the cache."""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Float32, Int32
+
+from jaxedge import ops
+from jaxedge.model.cache import DeltaRows, DeltaState
+from jaxedge.model.config import Config
+from jaxedge.ops import KVPages, KVRows
+from jaxedge.quant import Weight, as_weight
+
+
+class Context(struct.PyTreeNode):
+    """What all the layers of a pass share."""
+
+    rows: ops.Rows
+    page_table: Int32[Array, "S pages"]
+    lengths: Int32[Array, " S"]
+    cos: Float32[Array, "B T R"]
+    sin: Float32[Array, "B T R"]
+
+
+class Block(nn.Module):
+    config: Config
+
+    @nn.nowrap
+    def matrix(self, name: str, outputs: int, inputs: int) -> Weight:
+        def init() -> Array:
+            return jax.random.normal(self.make_rng("params"), (outputs, inputs), jnp.float32) * 0.02
+
+        return as_weight(self.variable("params", name, init).value)  # `self.param` would reject a packed weight
+
+    @nn.nowrap
+    def project(self, x: Float32[Array, "B T K"], rows: ops.Rows, **widths: int) -> list[Float32[Array, "B T _N"]]:
+        """Multiplies by each of the named matrices."""
+        weights = tuple(self.matrix(name, width, x.shape[-1]) for name, width in widths.items())
+        flat = x.reshape(-1, x.shape[-1])
+        products = ops.matmul(self.config.backend, flat, weights, rows.live, activations=self.config.activations)
+        return [product.reshape(*x.shape[:-1], -1) for product in products]
+
+    @nn.nowrap
+    def norm(self, name: str, x: Float32[Array, "*M D"], *, plain: bool = False) -> Float32[Array, "*M D"]:
+        weight, offset = self._gain(name, x.shape[-1], plain)
+        return ops.norm(self.config.backend, x, weight, eps=self.config.norm_eps, offset=offset)
+
+    @nn.nowrap
+    def add_norm(
+        self, name: str, x: Float32[Array, "B T D"], update: Float32[Array, "B T D"]
+    ) -> tuple[Float32[Array, "B T D"], Float32[Array, "B T D"]]:
+        weight, offset = self._gain(name, x.shape[-1], plain=False)
+        return ops.add_norm(self.config.backend, x, update, weight, eps=self.config.norm_eps, offset=offset)
+
+    @nn.nowrap
+    def _gain(self, name: str, width: int, plain: bool) -> tuple[Float32[Array, " D"], float]:
+        offset = float(self.config.zero_centred_norms and not plain)
+        return self.variable("params", name, jnp.full, width, 1 - offset, jnp.float32).value, offset
+
+
+class MLP(Block):
+    @nn.compact
+    def __call__(self, x: Float32[Array, "B T D"], rows: ops.Rows) -> Float32[Array, "B T D"]:
+        config = self.config
+        gate, up = self.project(x, rows, gate_proj=config.intermediate_size, up_proj=config.intermediate_size)
+        return self.project(ops.swiglu(config.backend, gate, up), rows, down_proj=config.hidden_size)[0]
+
+
+class Attention(Block):
+    @nn.compact
+    def __call__(
+        self, x: Float32[Array, "B T D"], pool: KVPages, context: Context
+    ) -> tuple[Float32[Array, "B T D"], KVRows]:
+        config, rows = self.config, context.rows
+        q_width = config.heads * config.head_dim * (2 if config.attention_gate else 1)
+        kv_width = config.kv_heads * config.head_dim
+        q, k, v = self.project(x, rows, q_proj=q_width, k_proj=kv_width, v_proj=kv_width)
+        q = q.reshape(*x.shape[:2], config.heads, -1)
+        k, v = (y.reshape(*x.shape[:2], config.kv_heads, -1) for y in (k, v))
+        q, gate = jnp.split(q, [config.head_dim], axis=-1)  # each head's gate follows that head's query
+        if config.qk_norm:
+            q, k = self.norm("q_norm", q), self.norm("k_norm", k)
+        q, k = (ops.rotate(config.backend, y, context.cos, context.sin) for y in (q, k))
+        mixed, own = ops.attention(config.backend, q, k, v, pool, context.page_table, context.lengths, rows)
+        if config.attention_gate:
+            mixed *= jax.nn.sigmoid(gate)
+        return self.project(mixed.reshape(*x.shape[:2], -1), rows, o_proj=config.hidden_size)[0], own
+
+
+class GatedDeltaNet(Block):
+    @nn.compact
+    def __call__(
+        self, x: Float32[Array, "B T D"], state: DeltaState, context: Context
+    ) -> tuple[Float32[Array, "B T D"], DeltaRows]:
+        config, net, rows = self.config, self.config.delta_net, context.rows
+        assert net is not None
+        heads = net.value_heads
+        qkv, z, a, b = self.project(
+            x, rows, in_proj_qkv=net.channels, in_proj_z=heads * net.value_dim, in_proj_a=heads, in_proj_b=heads
+        )
+        taps = self.param("conv1d", nn.initializers.normal(net.conv_taps**-0.5), (net.conv_taps, net.channels))
+        a_log = self.param("A_log", nn.initializers.uniform(math.log(16)), (heads,))
+        dt_bias = self.param("dt_bias", nn.initializers.constant(-4.0), (heads,))
+
+        convolved = ops.conv(config.backend, qkv, state.conv, taps, rows)
+        mixed, update = ops.delta_rule(config.backend, convolved, ops.Gates(a, b, a_log, dt_bias), state.memory, rows)
+        gated = ops.swiglu(config.backend, z, self.norm("norm", mixed, plain=True).reshape(z.shape))
+        return self.project(gated, rows, out_proj=config.hidden_size)[0], DeltaRows(qkv, update)
+
+
+class DecoderLayer(Block):
+    """Takes and returns the residual stream as a sum of two terms, which lets each addition share a pass with a norm."""
+
+    @nn.compact
+    def __call__(
+        self, x: Float32[Array, "B T D"], update: Float32[Array, "B T D"], state: KVPages | DeltaState, context: Context
+    ) -> tuple[Float32[Array, "B T D"], Float32[Array, "B T D"], KVRows | DeltaRows]:
+        pending: KVRows | DeltaRows
+        x, normed = self.add_norm("input_layernorm", x, update)
+        if isinstance(state, KVPages):
+            update, pending = Attention(self.config, name="self_attn")(normed, state, context)
+        else:
+            update, pending = GatedDeltaNet(self.config, name="linear_attn")(normed, state, context)
+        x, normed = self.add_norm("post_attention_layernorm", x, update)
+        return x, MLP(self.config, name="mlp")(normed, context.rows), pending

@@ -1,0 +1,123 @@
+"""Attention over the committed pages and the pass's own rows."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+from jax.typing import DTypeLike
+from jaxtyping import Bool, Float32, Int32, Shaped
+
+from jaxedge.ops.backend import Op
+from jaxedge.ops.rows import Rows, after
+from jaxedge.quant import numbers
+
+PAGE = 64  # tokens
+PAGES_AT_ONCE = 8
+
+# The narrow types are held as bits: on the CPU, XLA converts a whole FP8 or bfloat16 array to write one row of it.
+STORAGE = {"float32": jnp.float32, "bfloat16": jnp.uint16, "fp8": jnp.uint8}
+
+
+class KVPages(struct.PyTreeNode):
+    """One layer's pool. Keys are stored after their norm and rotation."""
+
+    keys: Shaped[Array, "P G 64 D"]
+    values: Shaped[Array, "P G 64 D"]
+
+
+class KVRows(struct.PyTreeNode):
+    """A pass's own keys and values, as the pool would store them."""
+
+    keys: Shaped[Array, "B T G D"]
+    values: Shaped[Array, "B T G D"]
+
+
+def encode(x: Float32[Array, "*S"], storage: DTypeLike) -> Shaped[Array, "*S"]:
+    if storage == jnp.uint8:
+        return numbers.encode_e4m3(x)
+    return lax.bitcast_convert_type(x.astype(jnp.bfloat16), jnp.uint16) if storage == jnp.uint16 else x
+
+
+def decode(stored: Shaped[Array, "*S"]) -> Float32[Array, "*S"]:
+    if stored.dtype == jnp.uint8:
+        return numbers.decode_e4m3(stored)
+    return lax.bitcast_convert_type(stored, jnp.bfloat16).astype(jnp.float32) if stored.dtype == jnp.uint16 else stored
+
+
+@Op
+def attention(
+    q: Float32[Array, "B T H D"],
+    k: Float32[Array, "B T G D"],
+    v: Float32[Array, "B T G D"],
+    pool: KVPages,
+    page_table: Int32[Array, "S pages"],
+    lengths: Int32[Array, " S"],
+    rows: Rows,
+) -> tuple[Float32[Array, "B T H D"], KVRows]:
+    """softmax(q kᵀ / sqrt(D)) v over a slot's committed tokens and each row's ancestors. Head h reads h // (H / G).
+
+    The own rows are rounded to the pool's type first, so the result does not depend on where a pass begins.
+    """
+    batch, size, heads, width = q.shape
+    groups = k.shape[2]
+    own = KVRows(encode(k, pool.keys.dtype), encode(v, pool.values.dtype))
+    k, v = numbers.straight_through(k, decode(own.keys)), numbers.straight_through(v, decode(own.values))
+    q = q.reshape(batch, size, groups, heads // groups, width) * width**-0.5
+    lengths, page_table = lengths[rows.slots], page_table[rows.slots]
+    at_once = min(PAGES_AT_ONCE, page_table.shape[1])
+    page_table = jnp.pad(page_table, ((0, 0), (0, -page_table.shape[1] % at_once)))
+
+    def read(running: _Running, first: Array) -> _Running:
+        pages = lax.dynamic_slice_in_dim(page_table, first, at_once, axis=1)
+        seen = first * PAGE + jnp.arange(at_once * PAGE)[None] < lengths[:, None]
+        keys, values = (
+            jnp.where(seen[:, :, None, None], decode(x[pages]).swapaxes(2, 3).reshape(batch, -1, groups, width), 0.0)
+            for x in (pool.keys, pool.values)
+        )
+        return _absorb(running, q, keys, values, seen[:, None])
+
+    def step(running: _Running, first: Array) -> tuple[_Running, None]:
+        return lax.cond(first * PAGE < lengths.max(), read, lambda running, _: running, running, first), None
+
+    # The loop's bounds are static so that it can be differentiated; it skips the pages beyond the longest sequence.
+    start = (jnp.full((*q.shape[:-1], 1), -jnp.inf, q.dtype), jnp.zeros_like(q[..., :1]), jnp.zeros_like(q))
+    firsts = jnp.arange(0, page_table.shape[1], at_once)
+    (_, total, weighted), _ = lax.scan(jax.checkpoint(step), _absorb(start, q, k, v, rows.ancestors), firsts)
+    outputs = (weighted / total).reshape(batch, size, heads, width)
+    return outputs, jax.tree.map(lambda x: after(x, outputs), own)
+
+
+@Op
+def kv_commit(
+    pool: KVPages, own: KVRows, rows: Int32[Array, "B L"], pages: Int32[Array, "B L"], offsets: Int32[Array, "B L"]
+) -> KVPages:
+    """Stores these of a pass's rows at these places. A page of -1 stores nothing."""
+
+    def write(stored: Array, new: Array) -> Array:
+        new = new.at[jnp.arange(len(new))[:, None], rows].get(mode="clip")
+        place = (pages[:, :, None], jnp.arange(new.shape[2])[None, None], offsets[:, :, None])
+        return stored.at[place].set(new, mode="drop", wrap_negative_indices=False)
+
+    return KVPages(write(pool.keys, own.keys), write(pool.values, own.values))
+
+
+# A softmax in progress: the largest score, the sum of exp(score - largest), and the values weighted likewise.
+_Running = tuple[Float32[Array, "B T G H/G 1"], Float32[Array, "B T G H/G 1"], Float32[Array, "B T G H/G D"]]
+
+
+def _absorb(
+    running: _Running,
+    q: Float32[Array, "B T G H/G D"],
+    keys: Float32[Array, "B L G D"],
+    values: Float32[Array, "B L G D"],
+    mask: Bool[Array, "#B #T L"],
+) -> _Running:
+    einsum = functools.partial(jnp.einsum, precision="highest")
+    old_peak, total, weighted = running
+    scores = jnp.where(mask[:, :, None, None], einsum("btghd,blgd->btghl", q, keys), -jnp.inf)
+    peak = lax.stop_gradient(jnp.maximum(old_peak, scores.max(axis=-1, keepdims=True)))
+    weights, fade = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
+    total = total * fade + weights.sum(axis=-1, keepdims=True)
+    return peak, total, weighted * fade + einsum("btghl,blgd->btghd", weights, values)

@@ -1,0 +1,68 @@
+"""Runs an op on a back end's kernel or on its XLA twin."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import jax
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Where ops run. The kernels are the module `jaxedge.ops.<name>`'s table `KERNELS`; "xla" has none.
+
+    A kernel takes the back end and then its twin's arguments. It returns NotImplemented for inputs that it cannot take.
+    """
+
+    name: str = "xla"
+    target: str = ""  # the instruction set or chip that the kernels are for
+    layout: str = "rows"  # the order in which they want the weights
+    disabled: frozenset[str] = frozenset()  # kernels that must not be used
+
+    def kernel(self, op: str) -> Callable[..., Any] | None:
+        if self.name == "xla" or op in self.disabled:
+            return None
+        return importlib.import_module(f"jaxedge.ops.{self.name}").KERNELS.get(op)
+
+
+class Op(Generic[P, R]):
+    """Turns a plain JAX function into an op, called with a back end and then the function's own arguments.
+
+    The function is the op's twin: its specification, its gradient and its fallback. Keyword-only arguments are static.
+    """
+
+    def __init__(self, twin: Callable[P, R]) -> None:
+        self.twin = twin
+        self.name = twin.__name__
+        self.__doc__ = twin.__doc__
+        static = [p.name for p in inspect.signature(twin).parameters.values() if p.kind is p.KEYWORD_ONLY]
+
+        def run(backend: Backend, *arrays: Any, **options: Any) -> R:
+            return self._run(backend, arrays, options)
+
+        run.__name__ = self.name
+        # One jit for each op, so that the layers share a trace and a lowering.
+        self._jitted = jax.jit(run, static_argnames=["backend", *static])
+
+    def __call__(self, backend: Backend, /, *arrays: P.args, **options: P.kwargs) -> R:
+        return self._jitted(backend, *arrays, **options)
+
+    def _run(self, backend: Backend, arrays: tuple[Any, ...], options: dict[str, Any]) -> R:
+        twin: Callable[..., R] = functools.partial(self.twin, **options)
+        kernel = backend.kernel(self.name)
+        if kernel is None:
+            return twin(*arrays)
+
+        @jax.custom_jvp
+        def tuned(*arrays: Any) -> R:
+            result = kernel(backend, *arrays, **options)
+            return twin(*arrays) if result is NotImplemented else result
+
+        tuned.defjvp(lambda primals, tangents: jax.jvp(twin, primals, tangents))
+        return tuned(*arrays)

@@ -1,0 +1,47 @@
+"""The work between the matmuls. XLA fuses it well on a GPU; on the CPU it is slow enough to have kernels."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float32
+
+from jaxedge.ops.backend import Op
+
+
+@Op
+def norm(
+    x: Float32[Array, "*M D"], weight: Float32[Array, " D"], *, eps: float, offset: float
+) -> Float32[Array, "*M D"]:
+    """x / sqrt(mean(x²) + eps) * (offset + weight)"""
+    scale = jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+    return x * scale * jnp.broadcast_to(offset + weight, x.shape)
+
+
+@Op
+def add_norm(
+    x: Float32[Array, "*M D"],
+    update: Float32[Array, "*M D"],
+    weight: Float32[Array, " D"],
+    *,
+    eps: float,
+    offset: float,
+) -> tuple[Float32[Array, "*M D"], Float32[Array, "*M D"]]:
+    """The residual stream after an update, and its norm."""
+    x = x + update
+    return x, norm.twin(x, weight, eps=eps, offset=offset)
+
+
+@Op
+def swiglu(gate: Float32[Array, "*M D"], x: Float32[Array, "*M D"]) -> Float32[Array, "*M D"]:
+    return jax.nn.silu(gate) * x
+
+
+@Op
+def rotate(
+    x: Float32[Array, "B T H D"], cos: Float32[Array, "B T R"], sin: Float32[Array, "B T R"]
+) -> Float32[Array, "B T H D"]:
+    """Rotates each pair of dimensions (i, i + R), and leaves those from 2R on as they are."""
+    half = cos.shape[-1]
+    first, second, rest = jnp.split(x, [half, 2 * half], axis=-1)
+    cos, sin = cos[:, :, None], sin[:, :, None]
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

@@ -1,0 +1,76 @@
+"""How the rows of a pass relate to each other and to the cache."""
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Bool, Float, Int32
+
+
+class Rows(struct.PyTreeNode):
+    """B sequences of T rows. Each continues a slot of the cache, as a chain or as a tree.
+
+    Rows from `counts` on are padding: no live row depends on them, and their results are finite but meaningless.
+    """
+
+    slots: Int32[Array, " B"]
+    counts: Int32[Array, " B"]
+    parents: Int32[Array, "B T"]  # an earlier row, or -1 for the slot's last committed token
+    depths: Int32[Array, "B T"]  # how many ancestors a row has among the rows
+    tree_mask: Bool[Array, "B T T"] | None  # None for chains, whose mask is the causal one
+
+    @classmethod
+    def chains(cls, slots: Int32[Array, " B"], counts: Int32[Array, " B"], size: int) -> "Rows":
+        depths = jnp.broadcast_to(jnp.arange(size, dtype=jnp.int32), (len(slots), size))
+        return cls(slots, counts, depths - 1, depths, None)
+
+    @classmethod
+    def trees(cls, slots: Int32[Array, " B"], counts: Int32[Array, " B"], parents: Int32[Array, "B T"]) -> "Rows":
+        size = parents.shape[1]
+        mask = (parents[:, :, None] == jnp.arange(size)[None, None]) | jnp.eye(size, dtype=bool)[None]
+        for _ in range((size - 1).bit_length()):  # each round doubles the reach
+            mask = (mask[:, :, :, None] & mask[:, None]).any(axis=2)
+        return cls(slots, counts, parents, mask.sum(axis=2, dtype=jnp.int32) - 1, mask)
+
+    @property
+    def is_chain(self) -> bool:
+        return self.tree_mask is None
+
+    @property
+    def ancestors(self) -> Bool[Array, "#B T T"]:
+        """[b, i, j] is whether row j is row i or one of its ancestors."""
+        return jnp.tri(self.parents.shape[1], dtype=bool)[None] if self.tree_mask is None else self.tree_mask
+
+    @property
+    def live(self) -> Int32[Array, ""]:
+        """With the sequences laid end to end, how many rows there are before the last one's padding."""
+        batch, size = self.parents.shape
+        return (batch - 1) * size + self.counts[-1]
+
+
+class Path(struct.PyTreeNode):
+    """For each sequence of a pass, the rows to commit: a root and then each row's child, or a prefix of a chain."""
+
+    rows: Int32[Array, "B L"]
+    counts: Int32[Array, " B"]  # how many of them are meant
+    sources: Int32[Array, " B"]  # the slots that the pass read
+    targets: Int32[Array, " B"]  # the slots to write, or -1 to write nothing
+
+    @property
+    def mask(self) -> Bool[Array, "B L"]:
+        return jnp.arange(self.rows.shape[1])[None] < self.counts[:, None]
+
+    def gather(self, x: Array) -> Array:
+        """[B, T, ...] -> [B, L, ...]"""
+        return x.at[jnp.arange(len(x))[:, None], self.rows].get(mode="clip")
+
+    def store(self, state: Float[Array, "S ..."], new: Float[Array, "B ..."]) -> Float[Array, "S ..."]:
+        return state.at[self.targets].set(new, mode="drop", wrap_negative_indices=False)
+
+
+def after(x: Array, anchor: Float[Array, "..."]) -> Array:
+    """`x`, made to depend on `anchor`.
+
+    XLA updates a buffer in place only if the update consumes an output of whatever read that buffer; otherwise it
+    copies the buffer. An optimization barrier is not enough. A NaN anchor gives zeros, but has spoilt the pass already.
+    """
+    return jnp.where(jnp.isnan(anchor[(0,) * anchor.ndim]), jnp.zeros_like(x), x)

@@ -1,0 +1,46 @@
+"""The orders in which a weight's arrays are kept in memory.
+
+Files hold the "rows" layout, a row-major [out, in] matrix. A back end's layout cuts each such array into tiles and
+stores them as [tile row, tile column, row, column]. That only moves whole elements, and splits along either axis.
+"""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Int, Shaped
+
+# For each layout, the (rows, columns) of a tile in each kind of array. A kind that is not listed stays in rows.
+TILES: dict[str, dict[str, tuple[int, int]]] = {
+    "rows": {},
+    # A vector lane belongs to one output row, and holds what one dot-product instruction takes from that row.
+    "cpu": {"bfloat16": (32, 2), "fp8 codes": (32, 1), "nvfp4 codes": (32, 4), "nvfp4 scales": (32, 1)},
+}
+
+
+def tile(matrix: Shaped[Array, "N K"], layout: str, kind: str) -> Shaped[Array, "..."]:
+    """Puts a matrix into a layout, filling partial tiles with zeros."""
+    if kind not in TILES[layout]:
+        return matrix
+    rows, columns = TILES[layout][kind]
+    matrix = jnp.pad(matrix, ((0, -matrix.shape[0] % rows), (0, -matrix.shape[1] % columns)))
+    return matrix.reshape(-1, rows, matrix.shape[1] // columns, columns).swapaxes(1, 2)
+
+
+def untile(stored: Shaped[Array, "..."], shape: tuple[int, int]) -> Shaped[Array, "N K"]:
+    """The inverse of `tile`, for any layout."""
+    if stored.ndim == 2:
+        return stored
+    return stored.swapaxes(1, 2).reshape(stored.shape[0] * stored.shape[2], -1)[: shape[0], : shape[1]]
+
+
+def take_rows(stored: Shaped[Array, "..."], ids: Int[Array, " T"], width: int) -> Shaped[Array, "T K"]:
+    """Some rows of `untile(stored)`, without touching the others."""
+    if stored.ndim == 2:
+        return stored[ids]
+    return stored[ids // stored.shape[2], :, ids % stored.shape[2]].reshape(len(ids), -1)[:, :width]
+
+
+def row_multiple(layout: str) -> int:
+    """A matrix can be tiled in separate runs of rows, if each is a multiple of this."""
+    return math.lcm(*(rows for rows, _ in TILES[layout].values()))
