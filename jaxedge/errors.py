@@ -9,6 +9,10 @@ class CheckpointError(JaxedgeError):
     """A model cannot be found, read or held in memory."""
 
 
+class HubError(CheckpointError):
+    """The hub refused a model, or could not be reached."""
+
+
 class RequestError(JaxedgeError):
     """A request cannot be served. `param` names the field at fault, where one is."""
 

@@ -61,6 +61,7 @@ class Request:
     cache_salt: str = ""  # requests share stored prefixes only under the same salt
     marks: Sequence[int] = ()  # lengths of prefixes that later prompts are likely to share, most valuable first
     turn_start: bool = False  # the prompt ends with a user's message, to which a later turn may rewind
+    pause: int = 0  # a prefill chunk ends after this many tokens, so that the rest can be timed
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """How an engine runs a model that is already loaded."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,3 +23,11 @@ class Settings:
             raise JaxedgeError("a cache size cannot be negative")
         if not self.reuse and (self.cache_memory is not None or self.cache_dir is not None):
             raise JaxedgeError("--cache-memory and --cache-dir have no use with --no-reuse")
+
+
+def parse_size(text: str) -> int:
+    """Reads "512M", "1.5 GiB" or "4096". The units are powers of 1,024, however they are spelt."""
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", text.strip().lower())
+    if not match:
+        raise JaxedgeError(f"{text!r} is not a size; write one like 512M or 4G")
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))

@@ -1,0 +1,130 @@
+"""From a checkpoint to a model in memory."""
+
+import dataclasses
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from jaxedge.chat import Tokenizer
+from jaxedge.engine.request import Sampling
+from jaxedge.errors import CheckpointError, JaxedgeError
+from jaxedge.loading import plan
+from jaxedge.loading.config import quantization_method, read_config, read_generation
+from jaxedge.loading.random import random_weights
+from jaxedge.loading.sources import locate
+from jaxedge.loading.weights import read_weights
+from jaxedge.memory import format_size, tree_bytes
+from jaxedge.model.config import Config
+from jaxedge.model.trunk import Weights
+from jaxedge.ops import Backend
+from jaxedge.ops.select import select_backend
+from jaxedge.quant.activations import Activations
+
+log = logging.getLogger(__name__)
+
+KVOption = Literal["bfloat16", "fp8"]
+ActivationsOption = Literal["auto", "16", "fp8", "nvfp4"]
+
+
+@dataclass(frozen=True, repr=False)
+class BareModel:
+    """A model that reads and writes token ids."""
+
+    name: str
+    weights: Weights
+    sampling: Sampling  # the checkpoint's defaults
+    stop_ids: frozenset[int]
+    real_tokens: int  # ids from here to the vocabulary's size are padding
+
+    @property
+    def config(self) -> Config:
+        return self.weights.config
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: {len(self.config.layer_types)} layers, {format_size(tree_bytes(self.weights))}>"
+
+
+@dataclass(frozen=True, repr=False)
+class Model(BareModel):
+    tokenizer: Tokenizer
+
+
+def load(
+    path_or_hub_id: str | os.PathLike[str],
+    quantize: plan.Quantize | None = None,
+    exact: bool = False,
+    *,
+    kv_cache: KVOption | None = None,
+    activations: ActivationsOption = "auto",
+    backend: str | Backend = "auto",
+) -> Model:
+    """Loads safetensors from a folder or the Hugging Face hub.
+
+    `quantize` packs the weights as they are read. `exact` keeps activations and the cache in float32, and rounds no
+    weight unless `quantize` asks for it.
+    """
+    name = os.fspath(path_or_hub_id)
+    folder = locate(name, weights=False)  # so that a model that cannot run is refused before its weights download
+    config = _configure(folder, quantize, exact, kv_cache, activations, backend)
+    if method := quantization_method(folder):
+        raise CheckpointError(
+            f"{name} is already quantized ({method}), which jaxedge cannot read; "
+            "load the bfloat16 checkpoint with --quantize nvfp4 or fp8"
+        )
+    if activations == "nvfp4":
+        raise CheckpointError(f"NVFP4 activations need calibrated input scales, and {name} has none")
+    sampling, stop_ids = read_generation(folder)
+    tokenizer = Tokenizer.from_folder(folder)
+    if tokenizer.size > config.vocab_size:
+        raise CheckpointError(f"{name}: the tokenizer has {tokenizer.size} ids, but vocab_size is {config.vocab_size}")
+    if tokenizer.eos_id is not None:
+        stop_ids |= {tokenizer.eos_id}
+    weights = read_weights(locate(name), config, quantize, name)
+    log.info("loaded %s: %s of weights in %s", name, format_size(tree_bytes(weights)), quantize or "their own format")
+    return Model(name, weights, sampling, stop_ids, tokenizer.size, tokenizer)
+
+
+def load_random(
+    path_or_hub_id: str | os.PathLike[str],
+    quantize: plan.Quantize | None = None,
+    exact: bool = False,
+    *,
+    kv_cache: KVOption | None = None,
+    activations: ActivationsOption = "auto",
+    backend: str | Backend = "auto",
+) -> BareModel:
+    """Like `load`, but reads only the config and makes up the weights."""
+    name = os.fspath(path_or_hub_id)
+    folder = locate(name, weights=False)
+    config = _configure(folder, quantize, exact, kv_cache, activations, backend)
+    plan.check_fits(config, quantize, dict.fromkeys(plan.parameters(config), "BF16"), name)
+    return BareModel(name, random_weights(config, quantize), *read_generation(folder), config.vocab_size)
+
+
+def _configure(
+    folder: Path,
+    quantize: plan.Quantize | None,
+    exact: bool,
+    kv_cache: KVOption | None,
+    activations: ActivationsOption,
+    backend: str | Backend,
+) -> Config:
+    for option, value, choices in (
+        ("quantize", quantize, (None, *get_args(plan.Quantize))),
+        ("kv_cache", kv_cache, (None, *get_args(KVOption))),
+        ("activations", activations, get_args(ActivationsOption)),
+    ):
+        if value not in choices:
+            raise JaxedgeError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    if exact and (kv_cache or activations != "auto"):
+        raise JaxedgeError("--exact keeps activations and the cache in float32, so drop --kv-cache and --activations")
+    if activations in ("fp8", "nvfp4") and quantize not in (activations, "nvfp4"):
+        raise JaxedgeError(f"--activations {activations} applies to quantized weights; add --quantize {activations}")
+    config = read_config(folder)
+    backend = select_backend(backend) if isinstance(backend, str) else backend
+    if exact:
+        return dataclasses.replace(config, backend=backend)
+    rounding: Activations = "int8" if activations == "auto" and backend.name == "cpu" else activations
+    return dataclasses.replace(config, backend=backend, activations=rounding, kv_cache=kv_cache or "bfloat16")

@@ -1,5 +1,7 @@
 """What a model remembers of a sequence, and the one function that writes it."""
 
+import numbers
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -46,15 +48,17 @@ class Pending(struct.PyTreeNode):
     starts: Int32[Array, " B"]  # the slots' lengths when the pass read them
 
 
-def new_cache(config: Config, capacity: int, *, slots: int = 1, pages: int | None = None) -> Cache:
-    """An empty cache for `slots` sequences of up to `capacity` tokens.
+def new_cache(config: Config, capacity: int) -> Cache:
+    """An empty cache for one sequence of up to `capacity` tokens."""
+    if not isinstance(capacity, numbers.Integral) or not 0 < capacity < 2**31:
+        raise JaxedgeError(f"a cache's capacity must be a positive whole number of tokens, not {capacity!r}")
+    return allocate(config, int(capacity))
 
-    Each slot gets pages of its own, unless `pages` sets the size of the pool: then the page table is the caller's job.
-    """
-    if capacity < 1 or slots < 1:
-        raise JaxedgeError(f"a cache needs room for a token and a slot, not capacity={capacity} and slots={slots}")
+
+def allocate(config: Config, capacity: int, slots: int = 1, spare_pages: int = 0, snapshots: int = 0) -> Cache:
+    """Each slot starts with pages of its own. Snapshots are further slots that hold only recurrent state."""
     per_slot = -(-capacity // PAGE)
-    pages = slots * per_slot if pages is None else pages
+    pages, states = slots * per_slot + spare_pages, slots + snapshots
 
     def layer(kind: str) -> KVPages | DeltaState:
         if kind == "full_attention":
@@ -63,11 +67,11 @@ def new_cache(config: Config, capacity: int, *, slots: int = 1, pages: int | Non
         net = config.delta_net
         assert net is not None
         return DeltaState(
-            zeros(config.backend, shape=(slots, net.conv_taps - 1, net.channels), dtype=jnp.float32),
-            zeros(config.backend, shape=(slots, net.value_heads, net.key_dim, net.value_dim), dtype=jnp.float32),
+            zeros(config.backend, shape=(states, net.conv_taps - 1, net.channels), dtype=jnp.float32),
+            zeros(config.backend, shape=(states, net.value_heads, net.key_dim, net.value_dim), dtype=jnp.float32),
         )
 
-    page_table = jnp.arange(slots * per_slot, dtype=jnp.int32).reshape(slots, per_slot) % pages
+    page_table = jnp.arange(slots * per_slot, dtype=jnp.int32).reshape(slots, per_slot)
     return Cache(tuple(map(layer, config.layer_types)), page_table, jnp.zeros(slots, jnp.int32), capacity, config)
 
 

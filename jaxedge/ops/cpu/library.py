@@ -1,1 +1,76 @@
-def instruction_sets() -> list[str]: ...
+"""Loads the compiled kernels and calls them through XLA's FFI."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxedge.errors import JaxedgeError
+
+PATH = Path(__file__).with_name("_kernels.so")
+TARGET = "jaxedge_cpu"
+MAX_THREADS = 256
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    if not PATH.exists():
+        raise JaxedgeError("jaxedge was installed without its CPU kernels; install a C++ compiler and reinstall it")
+    try:
+        library = ctypes.CDLL(str(PATH))
+    except OSError as error:
+        raise JaxedgeError(f"the CPU kernels do not load: {error}") from error
+    library.jaxedge_instruction_sets.restype = ctypes.c_char_p
+    library.jaxedge_set_threads(default_threads())
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.jaxedge_call), platform="cpu")
+    return library
+
+
+def instruction_sets() -> list[str]:
+    """Those that this processor has and the library was built for, best first."""
+    names = _library().jaxedge_instruction_sets().decode().split()
+    if not names:
+        raise JaxedgeError("the CPU kernels need AVX2 on x86, or NEON with dot products on Arm")
+    return names
+
+
+def default_threads() -> int:
+    """One for each physical core that this process may use. The kernels' threads spin, so more would only contend."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    cpus = os.sched_getaffinity(0)
+    try:
+        count = len({Path(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list").read_text() for n in cpus})
+    except OSError:
+        count = len(cpus)
+    try:
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+    except (OSError, ValueError):  # no container, or one with no limit
+        return min(count, MAX_THREADS)
+    return min(count, MAX_THREADS, max(quota // period, 1))
+
+
+def set_threads(count: int) -> None:
+    if not 1 <= count <= MAX_THREADS:
+        raise JaxedgeError(f"--threads must be from 1 to {MAX_THREADS}, not {count}")
+    _library().jaxedge_set_threads(count)
+
+
+def call(
+    instruction_set: str,
+    kernel: str,
+    inputs: Sequence[Array],
+    outputs: Sequence[jax.ShapeDtypeStruct],
+    options: Sequence[float] = (),
+    in_place: int = 0,
+) -> Sequence[Array]:
+    """Runs a kernel. Its first `in_place` outputs are its first inputs, updated."""
+    _library()
+    aliases = {index: index for index in range(in_place)}
+    run = jax.ffi.ffi_call(TARGET, list(outputs), vmap_method="sequential", input_output_aliases=aliases)
+    return run(*inputs, instruction_set=instruction_set, kernel=kernel, options=np.array([*options, 0], np.float32))

@@ -1,0 +1,69 @@
+"""`jaxedge bench`: prefill and decode speed of the server's own token loop, through sampling to the token on the host."""
+
+import dataclasses
+import json
+import random
+import statistics
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from jaxedge.engine.request import Request, Sampling
+from jaxedge.errors import JaxedgeError
+from jaxedge.flags import EngineFlags, with_engine_flags
+
+if TYPE_CHECKING:
+    from jaxedge.engine.generator import Generator
+
+SAMPLINGS = {
+    "greedy": Sampling(temperature=0),
+    "qwen": Sampling(temperature=0.7, top_k=20, top_p=0.8, presence_penalty=1.5, seed=0),  # its card's, thinking off
+}
+
+
+@with_engine_flags
+def bench(
+    model: Annotated[str, typer.Argument(help="A folder or a hub id.")],
+    flags: EngineFlags,
+    prompt: Annotated[int, typer.Option(min=1, help="Tokens to time prefill on.")] = 512,
+    generate: Annotated[int, typer.Option(min=1, help="Decode steps to time, after the prompt.")] = 128,
+    depth: Annotated[int, typer.Option(min=0, help="Tokens to prefill, untimed, before the prompt.")] = 0,
+    repeat: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 3,
+    sampling: Annotated[str, typer.Option(help="greedy, or qwen for Qwen's recommended settings.")] = "greedy",
+    random_weights: Annotated[bool, typer.Option("--random-weights", help="Needs only a config.json.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Measure prefill and decode speed, with reuse off."""
+    from jaxedge.engine.generator import Generator
+    from jaxedge.loading import load_random
+
+    if sampling not in SAMPLINGS:
+        raise JaxedgeError(f"--sampling must be {' or '.join(SAMPLINGS)}, not {sampling!r}")
+    needed = depth + prompt + generate + 1
+    if flags.ctx is not None and flags.ctx < needed:
+        raise JaxedgeError(f"--ctx is {flags.ctx}, but --depth, --prompt and --generate need {needed} tokens")
+    settings = dataclasses.replace(flags, no_reuse=True, ctx=flags.ctx or needed).settings()
+    loaded = load_random(model, **flags.prepare()) if random_weights else flags.load(model)
+    generator = Generator(loaded, settings)
+
+    runs = [measure(generator, depth, prompt, generate, SAMPLINGS[sampling], seed) for seed in range(repeat)]
+    prefill, decode = (statistics.median(speeds) for speeds in zip(*runs, strict=True))
+    backend = f"{loaded.config.backend.name} {loaded.config.backend.target}".strip()
+    if as_json:
+        conditions = {"model": model, "backend": backend, "prompt": prompt, "generate": generate, "depth": depth}
+        print(json.dumps(conditions | {"prefill_tok_s": prefill, "decode_tok_s": decode, "runs": runs}))
+    else:
+        print(f"{model} on {backend}, at depth {depth}, median of {repeat}")
+        print(f"prefill {prompt:>6} tokens {prefill:>10.1f} tokens/s")
+        print(f"decode  {generate:>6} tokens {decode:>10.1f} tokens/s")
+
+
+def measure(
+    generator: "Generator", depth: int, prompt: int, generate: int, sampling: Sampling, seed: int
+) -> tuple[float, float]:
+    """Tokens a second for prefill and for decode, in one request."""
+    tokens = random.Random(seed).choices(range(generator.model.real_tokens), k=depth + prompt)
+    request = Request(tokens, sampling, max_tokens=generate + 1, ignore_eos=True, pause=depth)
+    timings = [step.timings for step in generator.generate(request)]
+    untimed = next((t.prompt_ms for t in timings if t.prompt_n == depth), 0.0)
+    return 1000 * prompt / (timings[-1].prompt_ms - untimed), 1000 * generate / timings[-1].predicted_ms

@@ -1,0 +1,3 @@
+from jaxedge.cli import main
+
+main()

@@ -1,0 +1,46 @@
+"""The `jaxedge` command. Its commands are entry points, imported only when they run."""
+
+import logging
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from jaxedge.errors import JaxedgeError
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"jaxedge {metadata.version('jaxedge')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    """Qwen3.6 in pure-functional JAX."""
+
+
+def run(app: typer.Typer) -> None:
+    """Runs commands with the project's logging, and with bad input reported in one line."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    for name in ("jaxedge", "serve", "evals"):
+        logger = logging.getLogger(name)
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler)
+        logger.propagate = False
+    try:
+        app()
+    except JaxedgeError as error:
+        sys.exit(f"error: {error}")
+
+
+def main() -> None:
+    app = typer.Typer(callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    commands = {entry.name: entry for entry in metadata.entry_points(group="jaxedge.commands")}
+    asked = sys.argv[1] if len(sys.argv) > 1 else ""
+    for name in [asked] if asked in commands else sorted(commands):
+        app.command(name)(commands[name].load())
+    run(app)

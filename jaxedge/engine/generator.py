@@ -1,0 +1,174 @@
+"""The token loop: one request at a time, from token ids to token ids."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Generator as Iterator
+
+import jax
+import numpy as np
+
+from jaxedge.engine import programs, sampling
+from jaxedge.engine.archive import Archive, fingerprint
+from jaxedge.engine.prefixes import PrefixStore
+from jaxedge.engine.request import MAX_TOP_LOGPROBS, Request, Sampling, Step, Timings, Token
+from jaxedge.engine.reuse import RunningSequence
+from jaxedge.engine.runner import Runner
+from jaxedge.engine.settings import Settings
+from jaxedge.engine.sizing import plan_sizes
+from jaxedge.engine.state_files import StateFiles
+from jaxedge.errors import ContextLengthError, RequestError
+from jaxedge.loading import BareModel
+from jaxedge.memory import available_bytes
+from jaxedge.model.cache import DeltaState
+from jaxedge.model.steps import chunk_sizes
+from jaxedge.ops import KVPages
+from jaxedge.progress import track
+
+log = logging.getLogger(__name__)
+
+
+class Generator:
+    """Compiles every step when it is made, so that no request causes a compile."""
+
+    def __init__(self, model: BareModel, settings: Settings | None = None) -> None:
+        self.model = model
+        self.settings = settings or Settings()
+        self._sizes = plan_sizes(model.config, self.settings, available_bytes())
+        self.ctx = self._sizes.ctx
+        self._running = False
+        self._archive: Archive | None = None
+        self._files: StateFiles | None = None
+        if self.settings.cache_dir is not None:
+            self._files = StateFiles(self.settings.cache_dir, self.settings.cache_dir_size, fingerprint(model.weights))
+        self._reset()
+        self._warm_up()
+
+    def check(self, request: Request) -> np.ndarray:
+        """Raises unless the request can run. Returns its prompt as an array."""
+        size, length = self.model.config.vocab_size, len(request.prompt)
+        if length == 0:
+            raise RequestError("the prompt is empty", "prompt")
+        if length >= self.ctx:
+            raise ContextLengthError(
+                f"the prompt has {length} tokens, which leaves no room for a reply in the context of {self.ctx} tokens"
+            )
+        prompt = np.array(request.prompt)
+        if prompt.ndim != 1 or prompt.dtype.kind not in "iu" or not 0 <= prompt.min() <= prompt.max() < size:
+            raise RequestError(f"the prompt's token ids must be whole numbers from 0 to {size - 1}", "prompt")
+        for token in request.sampling.logit_bias or {}:
+            if not (isinstance(token, int) and 0 <= token < self.model.real_tokens):
+                raise RequestError(
+                    f"logit_bias takes ids from 0 to {self.model.real_tokens - 1}, not {token!r}", "logit_bias"
+                )
+        if request.max_tokens is not None and request.max_tokens < 1:
+            raise RequestError(f"max_tokens must be at least 1, not {request.max_tokens}", "max_tokens")
+        if not 0 <= (request.logprobs or 0) <= MAX_TOP_LOGPROBS:
+            raise RequestError(f"logprobs can list 0 to {MAX_TOP_LOGPROBS} tokens, not {request.logprobs}", "logprobs")
+        return prompt.astype(np.int32)
+
+    def generate(self, request: Request) -> Iterator[Step, None, None]:
+        """Yields after each pass over the weights. Closing the iterator stops the work, and keeps what was computed."""
+        began = time.perf_counter()
+        prompt = self.check(request)
+        if self._running:
+            raise RuntimeError("a request is running; finish or close it first")
+        self._running = True
+        try:
+            sequence = RunningSequence(
+                self._runner, self.store, self._archive, prompt, request.cache_salt, request.marks, self.settings.reuse
+            )
+            try:
+                yield from self._run(request, prompt, sequence, began)
+            except GeneratorExit:
+                pass
+            sequence.finish()
+        except BaseException:  # a step that fails or is interrupted takes the cache that it was donated with it
+            log.warning("a step did not finish, so the stored prefixes are dropped")
+            self._reset()
+            raise
+        finally:
+            self._running = False
+
+    def idle(self) -> bool:
+        """Does a little of the work that should not delay a request. Returns whether more remains."""
+        return self._archive is not None and self._archive.save_one()
+
+    def close(self) -> None:
+        """Writes the prefix store to its folder, if it has one."""
+        if self._archive is not None:
+            self._archive.save_all()
+
+    def _run(
+        self, request: Request, prompt: np.ndarray, sequence: RunningSequence, began: float
+    ) -> Iterator[Step, None, None]:
+        timings, size = Timings(cache_n=sequence.cached), chunk_sizes(self.model.config)[-1]
+        while True:
+            until_pause = request.pause - sequence.length
+            hidden = sequence.prefill(until_pause if 0 < until_pause < size else size)
+            timings = dataclasses.replace(timings, prompt_n=sequence.length - sequence.cached)
+            if sequence.length == len(prompt):
+                break
+            hidden.block_until_ready()  # so that cancelled work stops within a chunk
+            yield Step((), dataclasses.replace(timings, prompt_ms=_since(began)))
+
+        controls, history = self._sampler(request.sampling, prompt, request.logprobs is not None)
+        choice, history = programs.choose_step(self.model.weights, hidden, controls, history)
+        token = self._token(choice, request)
+        timings, began = dataclasses.replace(timings, prompt_ms=_since(began)), time.perf_counter()
+        limit = min(request.max_tokens or self.ctx, self.ctx - len(prompt))
+        while True:
+            timings = dataclasses.replace(timings, predicted_n=timings.predicted_n + 1, predicted_ms=_since(began))
+            if token.is_stop or timings.predicted_n >= limit:
+                yield Step((token,), timings, "stop" if token.is_stop else "length")
+                return
+            yield Step((token,), timings)
+            choice, history = sequence.decode(token.id, controls, history)
+            token = self._token(choice, request)
+
+    def _sampler(
+        self, asked: Sampling, prompt: np.ndarray, logprobs: bool
+    ) -> tuple[sampling.Controls, sampling.History]:
+        model = self.model
+        state = sampling.start(asked.over(model.sampling), prompt, model.config.vocab_size, model.real_tokens, logprobs)
+        return jax.device_put(state)
+
+    def _token(self, choice: sampling.Choice, request: Request) -> Token:
+        chosen = int(np.asarray(choice.token))
+        is_stop = chosen in self.model.stop_ids and not request.ignore_eos
+        if request.logprobs is None:
+            return Token(chosen, is_stop)
+        logprob, *others = np.asarray(choice.logprobs).tolist()
+        alternatives = zip(np.asarray(choice.top_ids).tolist(), others, strict=True)
+        return Token(chosen, is_stop, logprob, tuple(alternatives)[: request.logprobs])
+
+    def _reset(self) -> None:
+        """Starts again from an empty cache and store."""
+        if hasattr(self, "_runner"):
+            del self._runner.cache  # there may be no room for two
+        self._runner = Runner(self.model.weights, self._sizes)
+        recurrent = self.model.config.delta_net is not None
+        self.store = PrefixStore(self._runner.pool_size, self._sizes.snapshots, recurrent)
+        if self._files is not None:
+            self._archive = Archive(self._files, self._runner, self.store)
+
+    def _warm_up(self) -> None:
+        runner, config = self._runner, self.model.config
+        controls, history = self._sampler(Sampling(), np.zeros(1, np.int32), logprobs=False)
+        for smaller in track([0, *chunk_sizes(config)[:-1]], "Compiling"):
+            runner.place([], 0)
+            hidden = runner.prefill(np.zeros(smaller + 1, np.int32))
+        _, history = programs.choose_step(self.model.weights, hidden, controls, history)
+        runner.place([], 0)
+        runner.decode(controls, history)
+        runner.clear_state()
+        if self.settings.reuse:
+            runner.copy(KVPages, 0, 0)
+            runner.copy(DeltaState, 0, 0)
+        if self._archive is not None:
+            self._archive.warm_up()
+        jax.block_until_ready(runner.cache)
+
+
+def _since(began: float) -> float:
+    return 1000 * (time.perf_counter() - began)

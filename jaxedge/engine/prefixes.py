@@ -1,0 +1,167 @@
+"""The prefix store's bookkeeping: which token sequences are kept, in which pages and slots, and which go first.
+
+A stored prefix owns a share of its KV pages and, in a model with recurrent layers, a snapshot at exactly its last token.
+Pages are only ever appended to, by the one sequence that allocated them, so sharing needs no locks or copies beyond the
+partial page at a fork.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+import numpy as np
+from jaxtyping import Int32
+
+from jaxedge.ops import PAGE
+
+MAX_PREFIXES = 256
+
+# The odds that a later prompt needs a prefix, and could not use a longer one instead.
+LATEST = 1.0  # a conversation's last turn ended or was marked here
+FORK = 0.25  # prompts have parted here
+PASSED = 0.03  # its conversation has moved on, so only an edit would come back
+
+Tokens = Int32[np.ndarray, " n"]
+
+
+@dataclass(eq=False)
+class Prefix:
+    tokens: Tokens
+    salt: str
+    pages: Int32[np.ndarray, " pages"]
+    slot: int | None
+    parent: "Prefix | None"  # the longest stored prefix of this one
+    odds: float
+    used: int  # the last request whose prompt began with it
+    turn: int | None  # the request whose ending it marks
+    resumed: int = 0
+    filled: bool = False  # whether its state has been computed
+    archived: bool = False  # whether it has been offered to the disk
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+
+@dataclass
+class Lease:
+    """The running sequence's hold on the store."""
+
+    salt: str
+    source: Prefix | None  # where it resumes
+    length: int  # tokens whose state is in the cache
+    fork: int  # how many of the prompt's tokens some stored prefix shares
+    pages: list[int] = field(default_factory=list)
+
+
+class PrefixStore:
+    def __init__(self, pages: int, snapshots: int, recurrent: bool) -> None:
+        self.prefixes: list[Prefix] = []
+        self.references = np.zeros(pages, np.int32)
+        self.free_slots = list(range(snapshots, 0, -1))
+        self.recurrent = recurrent
+        self.on_evict: Callable[[Prefix], None] | None = None  # called while the prefix's data is still in place
+        self._clock = 0
+
+    def begin(self, prompt: Tokens, salt: str, marks: Collection[int]) -> Lease:
+        """Finds the longest start of the prompt that is stored, leaving one token to compute, and shares its full pages."""
+        self._clock += 1
+        shared = self._shared_lengths(prompt, salt)
+
+        def usable(prefix: Prefix) -> int:
+            length = min(shared[prefix], len(prompt) - 1)
+            return length if length == prefix.length or not self.recurrent else 0
+
+        on_path = [prefix for prefix, length in shared.items() if length == prefix.length]
+        continued = {prefix.turn for prefix in on_path} - {None}
+        for prefix in shared:
+            if prefix.turn in continued:
+                prefix.odds, prefix.turn = PASSED, None
+        source = max(shared, key=lambda prefix: (usable(prefix), -prefix.length), default=None)
+        lease = Lease(salt, None, 0, max(shared.values(), default=0))
+        if source is not None and usable(source):
+            source.resumed += 1
+            source.used = self._clock
+            lease.source, lease.length = source, usable(source)
+            lease.pages = source.pages[: lease.length // PAGE].tolist()
+            self.references[lease.pages] += 1
+        for prefix in on_path:
+            prefix.used = self._clock
+            prefix.odds = LATEST if prefix.length in marks else FORK if prefix.resumed > 1 else PASSED
+        return lease
+
+    def grow(self, lease: Lease, length: int) -> None:
+        """Gives the sequence pages for `length` tokens. The pool holds a full context, so eviction always finds them."""
+        needed = -(-length // PAGE) - len(lease.pages)
+        if needed <= 0:
+            return
+        while len(free := np.flatnonzero(self.references == 0)) < needed:
+            self._evict(min(self.prefixes, key=self._value_per_page))
+        self.references[free[:needed]] = 1
+        lease.pages.extend(free[:needed].tolist())
+
+    def add(self, lease: Lease, tokens: Tokens, odds: float, ends_turn: bool = False) -> Prefix | None:
+        """Makes room for a prefix of the sequence. The caller then writes its snapshot and sets `filled`.
+
+        Returns None if the prefix is stored already, or is worth less than everything that is.
+        """
+        shared = self._shared_lengths(tokens, lease.salt)
+        turn = self._clock if ends_turn else None
+        parent = max((p for p, n in shared.items() if n == p.length), key=lambda p: p.length, default=None)
+        if parent is not None and parent.length == len(tokens):
+            parent.odds, parent.used, parent.turn = max(parent.odds, odds), self._clock, turn
+            return None
+        pages = np.array(lease.pages[: -(-len(tokens) // PAGE)], np.int32)
+        prefix = Prefix(tokens, lease.salt, pages, None, parent, odds, self._clock, turn, resumed=int(odds == FORK))
+        if len(self.prefixes) >= MAX_PREFIXES or (self.recurrent and not self.free_slots):
+            victim = min((p for p in self.prefixes if p.filled), key=self.value, default=None)
+            # Taking its parent's place, it would inherit the cost of recomputing that too.
+            if victim is None or self.value(victim) > self.value(prefix) + (victim is parent) * odds * _gap(victim):
+                return None
+            self._evict(victim)
+            prefix.parent = victim.parent if victim is parent else parent
+        for other in self.prefixes:
+            if other.parent is prefix.parent and shared.get(other) == prefix.length:
+                other.parent = prefix
+        prefix.slot = self.free_slots.pop() if self.recurrent else None
+        self.references[pages] += 1
+        self.prefixes.append(prefix)
+        return prefix
+
+    def end(self, lease: Lease) -> None:
+        self.references[lease.pages] -= 1
+
+    def value(self, prefix: Prefix) -> float:
+        """The tokens that losing it would be expected to cost."""
+        return _gap(prefix) * prefix.odds / (1 + self._clock - prefix.used)
+
+    def _value_per_page(self, prefix: Prefix) -> tuple[bool, float]:
+        freed = int((self.references[prefix.pages] == 1).sum())
+        return not freed, self.value(prefix) / max(freed, 1)
+
+    def _evict(self, victim: Prefix) -> None:
+        if self.on_evict is not None:
+            self.on_evict(victim)
+        self.prefixes.remove(victim)
+        self.references[victim.pages] -= 1
+        if victim.slot is not None:
+            self.free_slots.append(victim.slot)
+        for prefix in self.prefixes:
+            if prefix.parent is victim:
+                prefix.parent = victim.parent
+
+    def _shared_lengths(self, tokens: Tokens, salt: str) -> dict[Prefix, int]:
+        """How many tokens each prefix has in common with these. Only the tokens beyond its parent are compared."""
+        shared: dict[Prefix, int] = {}
+        for prefix in sorted((p for p in self.prefixes if p.salt == salt), key=lambda p: p.length):
+            start = prefix.length - _gap(prefix)
+            if prefix.parent is not None and shared[prefix.parent] < start:
+                shared[prefix] = shared[prefix.parent]
+                continue
+            stop = min(prefix.length, len(tokens))
+            differences = np.flatnonzero(prefix.tokens[start:stop] != tokens[start:stop])
+            shared[prefix] = start + int(differences[0]) if len(differences) else stop
+        return shared
+
+
+def _gap(prefix: Prefix) -> int:
+    return prefix.length - (prefix.parent.length if prefix.parent else 0)

@@ -1,0 +1,64 @@
+"""The engine's compiled steps. The running sequence is in slot 0, and the other slots hold snapshots."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float32, Int32
+
+from jaxedge.engine import sampling
+from jaxedge.engine.request import Sampling
+from jaxedge.engine.sampling import Choice, Controls, History
+from jaxedge.model.cache import Cache, DeltaState, commit_chains, commit_state
+from jaxedge.model.steps import chunk_sizes, read_chunk
+from jaxedge.model.trunk import Weights, unembed
+from jaxedge.ops import Path
+
+MARKS = 4  # snapshots that one chunk can take
+
+
+def no_marks(cache: Cache) -> Int32[np.ndarray, "marks 2"]:
+    has_snapshots = any(isinstance(layer, DeltaState) and layer.memory.shape[0] > 1 for layer in cache.layers)
+    return np.tile(np.array([0, -1], np.int32), (MARKS if has_snapshots else 0, 1))
+
+
+@functools.partial(jax.jit, donate_argnames="cache")
+def prefill_step(
+    weights: Weights, cache: Cache, tokens: Int32[Array, " T"], count: Int32[Array, ""], marks: Int32[Array, "marks 2"]
+) -> tuple[Float32[Array, " D"], Cache]:
+    """Reads a chunk, and returns its last hidden state. A mark (n, slot) also keeps the state after n of its tokens."""
+    hidden, pending = read_chunk(weights, cache, tokens, count)
+    for mark in marks:
+        cache = commit_state(cache, pending, Path(pending.rows.depths, mark[:1], pending.rows.slots, mark[1:]))
+    return hidden[count - 1], commit_chains(cache, pending)
+
+
+@functools.partial(jax.jit, donate_argnames="history")
+def choose_step(
+    weights: Weights, hidden: Float32[Array, " D"], controls: Controls, history: History
+) -> tuple[Choice, History]:
+    choice = sampling.sample(unembed(weights, hidden[None])[0], controls, history)
+    return choice, history.append(choice.token)
+
+
+@functools.partial(jax.jit, donate_argnames=["cache", "history"])
+def decode_step(weights: Weights, cache: Cache, controls: Controls, history: History) -> tuple[Choice, History, Cache]:
+    """Reads the reply's last token and chooses the next."""
+    hidden, pending = read_chunk(weights, cache, history.last[None], 1)
+    return *choose_step(weights, hidden[0], controls, history), commit_chains(cache, pending)
+
+
+def programs(weights: Weights, cache: Cache) -> dict[str, tuple[Any, tuple[Any, ...]]]:
+    """Each step that passes over the weights, with arguments of the right shapes. The inputs may be shapes alone."""
+    config = weights.config
+    state = sampling.start(Sampling(), [0], config.vocab_size, config.vocab_size, logprobs=False)
+    steps: dict[str, tuple[Any, tuple[Any, ...]]] = {
+        f"prefill {size}": (prefill_step, (weights, cache, np.zeros(size, np.int32), np.int32(1), no_marks(cache)))
+        for size in chunk_sizes(config)
+    }
+    steps["first token"] = (choose_step, (weights, np.zeros(config.hidden_size, np.float32), *state))
+    steps["decode"] = (decode_step, (weights, cache, *state))
+    return steps

@@ -1,0 +1,184 @@
+"""Choosing a token on the device. Whatever a request can vary is an array, and the vocabulary is never sorted.
+
+The order is: penalties, bias, temperature, top-k, top-p, min-p.
+"""
+
+import secrets
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+from jaxtyping import Bool, Float32, Int32, UInt32
+
+from jaxedge.engine.request import MAX_TOP_LOGPROBS, Sampling
+
+CANDIDATES = 64  # a larger top-k, or a nucleus that is wider, takes a search for its threshold
+GROUP = 256  # tokens that are reduced together before a search or a draw
+COLDEST = 1e-5  # a lower temperature is greedy
+
+
+class Controls(struct.PyTreeNode):
+    """A request's sampling settings."""
+
+    temperature: Float32[Array, ""]
+    top_k: Int32[Array, ""]
+    top_p: Float32[Array, ""]
+    min_p: Float32[Array, ""]
+    presence_penalty: Float32[Array, ""]
+    frequency_penalty: Float32[Array, ""]
+    repetition_penalty: Float32[Array, ""]
+    bias: Float32[Array, " V"]  # -inf at the padding ids
+    in_prompt: Bool[Array, " V"]
+    seed: UInt32[Array, " 2"]
+    logprobs: Bool[Array, ""]
+
+
+class History(struct.PyTreeNode):
+    """The reply so far."""
+
+    counts: Int32[Array, " V"]
+    length: Int32[Array, ""]
+    last: Int32[Array, ""]
+
+    def append(self, token: Int32[Array, ""]) -> "History":
+        return History(self.counts.at[token].add(1), self.length + 1, token)
+
+
+class Choice(struct.PyTreeNode):
+    """A token and, if they were asked for, log-probabilities of the raw logits: its own, then the best ones'."""
+
+    token: Int32[Array, ""]
+    logprobs: Float32[Array, " 1+top"]
+    top_ids: Int32[Array, " top"]
+
+
+def start(
+    sampling: Sampling, prompt: Sequence[int] | np.ndarray, vocab_size: int, real_tokens: int, logprobs: bool
+) -> tuple[Controls, History]:
+    """A request's state, as host arrays."""
+    bias = np.zeros(vocab_size, np.float32)
+    for token, value in (sampling.logit_bias or {}).items():
+        bias[token] = value
+    bias[real_tokens:] = -np.inf
+    in_prompt = np.zeros(vocab_size, bool)
+    in_prompt[np.asarray(prompt)] = True
+    seed = secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64
+
+    def number(value: float | None, neutral: float) -> np.ndarray:
+        return np.array(neutral if value is None else value, np.float32)
+
+    controls = Controls(
+        temperature=number(sampling.temperature, 1),
+        top_k=np.array(
+            min(sampling.top_k, vocab_size) if sampling.top_k and sampling.top_k > 0 else vocab_size, np.int32
+        ),
+        top_p=number(sampling.top_p, 1),
+        min_p=number(sampling.min_p, 0),
+        presence_penalty=number(sampling.presence_penalty, 0),
+        frequency_penalty=number(sampling.frequency_penalty, 0),
+        repetition_penalty=number(sampling.repetition_penalty, 1),
+        bias=bias,
+        in_prompt=in_prompt,
+        seed=np.array(divmod(seed, 2**32), np.uint32),
+        logprobs=np.array(logprobs),
+    )
+    return controls, History(np.zeros(vocab_size, np.int32), np.array(0, np.int32), np.array(0, np.int32))
+
+
+@jax.named_scope("sample")
+def sample(logits: Float32[Array, " V"], controls: Controls, history: History) -> Choice:
+    """The draw depends only on the seed and the position in the reply."""
+    scores = _penalise(logits, controls, history.counts) + controls.bias
+    best, ids = top_k(scores, CANDIDATES)
+
+    def draw() -> Array:
+        key = jax.random.fold_in(jax.random.wrap_key_data(controls.seed, impl="threefry2x32"), history.length)
+        uniform = jax.random.uniform(key, dtype=jnp.float32)
+        weights = jnp.exp((best - best[0]) / controls.temperature)
+        return lax.cond(
+            controls.top_k <= len(best),
+            lambda: ids[_draw_among_best(weights, controls, uniform)],
+            lambda: _draw_among_all(jnp.exp((scores - best[0]) / controls.temperature), weights, controls, uniform),
+        )
+
+    token = lax.cond(controls.temperature < COLDEST, lambda: ids[0], draw)
+    top = min(MAX_TOP_LOGPROBS, len(logits))
+
+    def report() -> Choice:
+        values, top_ids = top_k(logits, top)
+        return Choice(token, jnp.append(logits[token], values) - jax.nn.logsumexp(logits), top_ids)
+
+    silent = Choice(token, jnp.zeros(1 + top, jnp.float32), jnp.zeros(top, jnp.int32))
+    return lax.cond(controls.logprobs, report, lambda: silent)
+
+
+def top_k(scores: Float32[Array, " V"], k: int) -> tuple[Float32[Array, " k"], Int32[Array, " k"]]:
+    """`lax.top_k`, searching only the k groups with the highest peaks. Ties go to the lower id."""
+    if len(scores) <= k * GROUP:
+        values, ids = lax.top_k(scores, min(k, len(scores)))
+        return values, ids
+    groups = _in_groups(scores, -jnp.inf)
+    chosen = jnp.sort(lax.top_k(groups.max(axis=1), k)[1])
+    values, places = lax.top_k(groups[chosen].reshape(-1), k)
+    return values, chosen[places // GROUP] * GROUP + places % GROUP
+
+
+def _in_groups(x: Float32[Array, " V"], fill: float) -> Float32[Array, "groups 256"]:
+    return jnp.pad(x, (0, -len(x) % GROUP), constant_values=fill).reshape(-1, GROUP)
+
+
+def _penalise(logits: Float32[Array, " V"], controls: Controls, counts: Int32[Array, " V"]) -> Float32[Array, " V"]:
+    repeated = jnp.where(logits > 0, logits / controls.repetition_penalty, logits * controls.repetition_penalty)
+    logits = jnp.where(controls.in_prompt | (counts > 0), repeated, logits)
+    return logits - controls.frequency_penalty * counts - controls.presence_penalty * (counts > 0)
+
+
+def _draw_among_best(best: Float32[Array, " k"], controls: Controls, uniform: Array) -> Int32[Array, ""]:
+    """`best` holds weights in falling order, the first being 1."""
+    rank = jnp.arange(len(best))
+    best = jnp.where(rank < controls.top_k, best, 0.0)
+    in_nucleus = (jnp.cumsum(best) - best < controls.top_p * best.sum()) | (rank == 0)
+    return _invert(jnp.where(in_nucleus & (best >= controls.min_p), best, 0.0), uniform)[0]
+
+
+def _draw_among_all(
+    weights: Float32[Array, " V"], best: Float32[Array, " k"], controls: Controls, uniform: Array
+) -> Int32[Array, ""]:
+    """Each filter is a floor on the weight, so tokens that tie at a floor are all kept."""
+    zero = jnp.float32(0)
+    floor = lax.cond(controls.top_k < len(weights), lambda: _floor(weights, 1.0, controls.top_k), lambda: zero)
+
+    def nucleus() -> Array:
+        goal = controls.top_p * jnp.where(weights >= floor, weights, 0.0).sum()
+        last = (jnp.cumsum(best) < goal).sum()
+        # Rounding can make the sums differ, so the floor is just under the weight of the last candidate.
+        return lax.cond(last < len(best), lambda: best[last] * (1 - 1e-6), lambda: _floor(weights, weights, goal))
+
+    floor = jnp.maximum(floor, lax.cond(controls.top_p < 1, nucleus, lambda: zero))
+    groups = _in_groups(jnp.where(weights >= jnp.maximum(floor, controls.min_p), weights, 0.0), 0.0)
+    group, remainder = _invert(groups.sum(axis=1), uniform)
+    return group * GROUP + _invert(groups[group], remainder)[0]
+
+
+def _floor(weights: Float32[Array, " V"], amounts: Array | float, goal: Array) -> Float32[Array, ""]:
+    """The highest floor at which the tokens kept amount to `goal`, found one bit of the float at a time."""
+
+    def refine(step: Array, bits: Array) -> Array:
+        trial = bits | jnp.int32(1 << 29) >> step.astype(jnp.int32)
+        kept = jnp.where(weights >= lax.bitcast_convert_type(trial, jnp.float32), amounts, 0.0).sum()
+        return jnp.where(kept >= goal, trial, bits)
+
+    return lax.bitcast_convert_type(lax.fori_loop(0, 30, refine, jnp.int32(0)), jnp.float32)
+
+
+def _invert(weights: Float32[Array, " n"], uniform: Array) -> tuple[Int32[Array, ""], Float32[Array, ""]]:
+    """The entry in which a share of the total falls, and how far into it. An entry of weight 0 is never chosen."""
+    ends = jnp.cumsum(weights)
+    starts, target = ends - weights, uniform * ends[-1]
+    places = jnp.arange(len(weights), dtype=jnp.int32)
+    first = jnp.argmax(weights > 0).astype(jnp.int32)
+    index = jnp.where((weights > 0) & (starts <= target), places, first).max()
+    return index, (target - starts[index]) / weights[index]

@@ -1,0 +1,125 @@
+"""The flags of every command that loads a model. JAX is imported only once they have been read."""
+
+import dataclasses
+import functools
+import inspect
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from jaxedge.engine.settings import Settings, parse_size
+from jaxedge.errors import HubError, JaxedgeError
+
+if TYPE_CHECKING:
+    from jaxedge.engine.engine import Engine
+    from jaxedge.loading import Model
+
+log = logging.getLogger(__name__)
+
+DEFAULT_MODEL = "Qwen/Qwen3.5-0.8B"
+FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def _flag(text: str, *names: str, **options: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Engine", **options)
+
+
+@dataclass(frozen=True)
+class EngineFlags:
+    ctx: Annotated[int | None, _flag("Context length. By default, the model's limit or what fits in memory.")] = None
+    quantize: Annotated[Literal["fp8", "nvfp4"] | None, _flag("Quantize the weights while loading.")] = None
+    kv_cache: Annotated[Literal["bfloat16", "fp8"] | None, _flag("How KV is stored; bfloat16 by default.")] = None
+    activations: Annotated[Literal["auto", "16", "fp8", "nvfp4"], _flag("How matmul inputs are rounded.")] = "auto"
+    exact: Annotated[bool, _flag("Keep activations and the cache in float32.", "--exact")] = False
+    reasoning: Annotated[Literal["on", "off"], _flag("Whether the model thinks when a request does not say.")] = "off"
+    no_reuse: Annotated[bool, _flag("Compute every prompt from its start.", "--no-reuse")] = False
+    cache_memory: Annotated[str | None, _flag("Memory for stored prefixes, such as 4G.", metavar="SIZE")] = None
+    cache_dir: Annotated[Path | None, _flag("Keep stored prefixes here across restarts.", metavar="DIR")] = None
+    cache_dir_size: Annotated[str | None, _flag("The limit for --cache-dir; 20G by default.", metavar="SIZE")] = None
+    threads: Annotated[int | None, _flag("Threads for the CPU kernels. By default, one for each core.")] = None
+    backend: Annotated[Literal["auto", "cpu", "gpu", "xla"], _flag("Which kernels run; xla uses none.")] = "auto"
+
+    def settings(self) -> Settings:
+        if self.cache_dir_size is not None and self.cache_dir is None:
+            raise JaxedgeError("--cache-dir-size needs --cache-dir")
+        return Settings(
+            ctx=self.ctx,
+            reasoning=self.reasoning == "on",
+            reuse=not self.no_reuse,
+            cache_memory=None if self.cache_memory is None else parse_size(self.cache_memory),
+            cache_dir=self.cache_dir,
+            cache_dir_size=Settings.cache_dir_size if self.cache_dir_size is None else parse_size(self.cache_dir_size),
+        )
+
+    def prepare(self) -> dict[str, Any]:
+        """Sets this process up, and returns the options for `load`."""
+        from jaxedge.ops.cpu import library
+        from jaxedge.ops.select import select_backend
+
+        _keep_compiled_programs()
+        backend = select_backend(self.backend)
+        if self.threads is not None:
+            if backend.name != "cpu":
+                raise JaxedgeError(f"--threads sets the CPU kernels' threads, and the back end is {backend.name}")
+            library.set_threads(self.threads)
+        return {name: getattr(self, name) for name in ("quantize", "exact", "kv_cache", "activations")} | {
+            "backend": backend
+        }
+
+    def load(self, name: str | None) -> "Model":
+        """Only the default model has a fallback: one that the user named is never replaced."""
+        from jaxedge.loading import load
+
+        options = self.prepare()
+        if name is not None:
+            return load(name, **options)
+        try:
+            return load(DEFAULT_MODEL, **options)
+        except HubError as error:
+            log.warning("using %s in place of the default model. %s", FALLBACK_MODEL, error)
+        return load(FALLBACK_MODEL, **options)
+
+    def open(self, name: str | None) -> "Engine":
+        from jaxedge.engine.engine import Engine
+
+        settings = self.settings()  # bad flags fail before the model loads
+        return Engine(self.load(name), settings)
+
+
+def _keep_compiled_programs() -> None:
+    """Turns on JAX's persistent compilation cache, unless the user has set it up or there is nowhere to write."""
+    import jax
+
+    if jax.config.jax_compilation_cache_dir is not None:
+        return
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxedge" / "compiled"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        log.warning("compiled programs will not be kept: cannot make %s (%s)", folder, error.strerror)
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the fields of EngineFlags in place of a command's `flags` parameter."""
+    fields = dataclasses.fields(EngineFlags)
+    own = [p for p in inspect.signature(command, eval_str=True).parameters.values() if p.name != "flags"]
+    added = [
+        inspect.Parameter(f.name, inspect.Parameter.KEYWORD_ONLY, default=f.default, annotation=f.type) for f in fields
+    ]
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        flags = EngineFlags(**{field.name: options.pop(field.name) for field in fields})
+        command(flags=flags, **options)
+
+    vars(run)["__signature__"] = inspect.Signature([*own, *added])
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+    return run

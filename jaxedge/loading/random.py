@@ -1,0 +1,66 @@
+"""Weights for timing and compiling a model that is not at hand. They are made on the device, already packed."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+from jax import Array, lax
+from jaxtyping import UInt32
+
+from jaxedge.loading import plan
+from jaxedge.model.config import Config
+from jaxedge.model.trunk import Weights
+from jaxedge.quant import DenseWeight, Fp8Weight, Nvfp4Weight, Weight
+from jaxedge.quant.numbers import E2M1_MAX, E4M3_MAX
+
+INPUT_RANGE = 16.0  # what the made-up calibration takes as the largest activation
+
+
+def random_weights(config: Config, quantize: plan.Quantize | None) -> Weights:
+    """Each matrix roughly preserves its input's size, so that activations stay finite at any depth."""
+    params: dict[tuple[str, ...], Weight | Array] = {}
+    for index, parameter in enumerate(plan.parameters(config)):
+        stored = parameter.stored(config, quantize)
+        if isinstance(stored, Weight):
+            leaves, structure = jax.tree.flatten(stored)
+            shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+            params[parameter.path] = _matrix(index, structure, shapes, config.activations in ("fp8", "nvfp4"))
+        else:
+            centre = {"dt_bias": -4.0, "conv1d": 0.0}.get(parameter.path[-1], 0.5)
+            params[parameter.path] = _vector(index, centre, parameter.shape)
+    return Weights(traverse_util.unflatten_dict(params), config)
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def _vector(seed: int, centre: float, shape: tuple[int, ...]) -> Array:
+    return centre + _uniform(seed, shape) / 2
+
+
+@functools.partial(jax.jit, static_argnames=["structure", "shapes", "calibrated"])
+def _matrix(seed: int, structure: jax.tree_util.PyTreeDef, shapes: tuple, calibrated: bool) -> Weight:
+    weight = jax.tree.unflatten(structure, [jnp.zeros(shape, dtype) for shape, dtype in shapes])
+    size = weight.shape[1] ** -0.5
+    if isinstance(weight, DenseWeight):
+        return weight.replace(values=(size * _uniform(seed, weight.values.shape)).astype(weight.values.dtype))
+    codes = (_bits(seed, weight.codes.shape) >> 24).astype(jnp.uint8)
+    if isinstance(weight, Fp8Weight):  # clearing the exponent's top bit keeps the values under 2, and none is NaN
+        input_scale = jnp.float32(INPUT_RANGE / E4M3_MAX) if calibrated else None
+        return weight.replace(codes=codes & 0xBF, scales=weight.scales + size, input_scale=input_scale)
+    assert isinstance(weight, Nvfp4Weight)
+    scales = (0x30 + (_bits(seed, weight.scales.shape) >> 29)).astype(jnp.uint8)  # from 0.5 to 1
+    input_scale = jnp.float32(INPUT_RANGE / (E2M1_MAX * E4M3_MAX)) if calibrated else None
+    return weight.replace(codes=codes, scales=scales, global_scale=jnp.float32(size / 4), input_scale=input_scale)
+
+
+def _uniform(seed: int, shape: tuple[int, ...]) -> Array:
+    return _bits(seed, shape).astype(jnp.float32) / 2**31 - 1
+
+
+def _bits(seed: int, shape: tuple[int, ...]) -> UInt32[Array, "..."]:
+    """A hash of each index. Unlike jax.random, it fuses into its consumer and needs no temporary of the same size."""
+    x = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) + jnp.uint32(seed) * jnp.uint32(0x9E3779B9)
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        x = (x ^ x >> 15) * jnp.uint32(multiplier)
+    return x

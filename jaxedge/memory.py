@@ -1,0 +1,38 @@
+"""How much memory there is, and how much a pytree takes."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+
+
+def available_bytes() -> int:
+    """What JAX's default device could still allocate."""
+    device = jax.local_devices()[0]
+    stats = (device.platform != "cpu" and device.memory_stats()) or {}
+    if "bytes_limit" in stats:
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with contextlib.suppress(OSError, ValueError):
+        available = 1024 * _field(Path("/proc/meminfo"), "MemAvailable:")
+    with contextlib.suppress(OSError, ValueError):  # a container's limit, which reads "max" where there is none
+        group = Path("/sys/fs/cgroup")
+        available = min(available, int((group / "memory.max").read_text()) - _field(group / "memory.stat", "anon"))
+    return available
+
+
+def _field(path: Path, name: str) -> int:
+    words = path.read_text().split()
+    return int(words[words.index(name) + 1])
+
+
+def tree_bytes(tree: Any) -> int:
+    """The size of a pytree of arrays, or of their shapes."""
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def format_size(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
