@@ -1,0 +1,41 @@
+"""The pieces of a reply, in the order that the model writes them."""
+
+import secrets
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Text:
+    """More of the answer."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """More of the thinking that comes before the answer."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class CallStart:
+    """A tool call begins. Calls never overlap."""
+
+    name: str
+    id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}", compare=False)
+
+
+@dataclass(frozen=True)
+class CallArguments:
+    """More of the current call's arguments, which add up to a JSON object."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class CallEnd:
+    """The current call is whole. One that is cut off gets no end, and its JSON stays open."""
+
+
+Part = Text | Reasoning | CallStart | CallArguments | CallEnd

@@ -1,0 +1,168 @@
+"""From a conversation to the tokens that the model reads."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxedge.chat.dialect import EFFORTS, Dialect
+from jaxedge.chat.encoder import Encoder
+from jaxedge.chat.messages import Message, Tool, is_query, normalize_messages, normalize_tools
+from jaxedge.chat.parser import THINK, Thinking
+from jaxedge.chat.preamble import with_tools_as_text
+from jaxedge.chat.tokenizer import Tokenizer
+from jaxedge.errors import ContextLengthError, RequestError
+
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_LONG_TEXT = 2**20  # characters
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    ids: Sequence[int]
+    tools: Sequence[Tool] = ()
+    thinking: Thinking = "off"
+    marks: Sequence[int] = ()  # as in `Request`
+    turn_start: bool = False
+
+
+class Prompter:
+    """Makes prompts for one model. Safe to share between threads. `ctx` lets a far too long text be refused early."""
+
+    def __init__(self, tokenizer: Tokenizer, ctx: int | None = None) -> None:
+        self._tokenizer, self._ctx = tokenizer, ctx
+        self._encoder = Encoder(tokenizer)
+        self.dialect = Dialect.of(tokenizer.template) if tokenizer.template else None
+
+    def completion(self, prompt: str | Sequence[int]) -> Prompt:
+        """Text as it is, control tokens included, or ids."""
+        if not isinstance(prompt, str):
+            return Prompt("", list(prompt))
+        self._refuse_far_too_long(prompt, "prompt")
+        return Prompt(prompt, self._tokenizer.encode(prompt, framed=True))
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        reasoning: bool | str = False,
+        variables: Mapping[str, Any] | None = None,
+        salt: str = "",
+    ) -> Prompt:
+        """`reasoning` is on, off or an effort. `variables` go to the template, and have the last word."""
+        template, dialect = self._tokenizer.template, self.dialect
+        if template is None or dialect is None:
+            raise RequestError("this model has no chat template, so it can only complete plain text", "messages")
+        conversation, checked_tools = normalize_messages(messages), normalize_tools(tools)
+        variables = _variables(dialect, reasoning, variables or {})
+        shown, shown_tools, variables = self._encoder.protect([conversation, checked_tools, variables])
+
+        if not dialect.has_tools:
+            shown, shown_tools = with_tools_as_text(shown, shown_tools), None
+        shown, system_turns = _place_system_messages(shown, dialect)
+        text = _swap_in_system_turns(template.render(shown, shown_tools, variables), system_turns, dialect)
+        self._refuse_far_too_long(text, "messages")
+
+        generation_prompt = max(text.rfind(dialect.assistant_header), 0) if dialect.assistant_header else len(text)
+        ids, counts = self._encoder.encode(text, salt, _fork_offsets(text, generation_prompt, conversation, dialect))
+        last_turn = next((message for message in reversed(conversation) if message["role"] != "system"), None)
+        return Prompt(
+            text=self._encoder.restore(text),
+            ids=ids,
+            tools=checked_tools,
+            thinking=_thinking(text, generation_prompt, dialect),
+            marks=tuple(dict.fromkeys(count for count in counts if count)),
+            turn_start=last_turn is not None and is_query(last_turn),
+        )
+
+    def _refuse_far_too_long(self, text: str, param: str) -> None:
+        """Tokenizing megabytes at once takes gigabytes, so a long text is first counted piece by piece."""
+        if self._ctx is None or len(text) <= _LONG_TEXT:
+            return
+        count, piece = 0, _LONG_TEXT // 8
+        for start in range(0, len(text), piece):
+            count += len(self._tokenizer.encode(self._encoder.restore(text[start : start + piece])))
+            if count > 2 * self._ctx:
+                estimate = count * len(text) // min(start + piece, len(text))
+                message = f"the prompt has about {estimate} tokens, but the context holds {self._ctx}"
+                raise ContextLengthError(message, param)
+
+
+def _variables(dialect: Dialect, reasoning: bool | str, given: Mapping[str, Any]) -> dict[str, Any]:
+    if reserved := [name for name in _RESERVED_VARIABLES if name in given]:
+        raise RequestError(f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs")
+    if not isinstance(given.get("enable_thinking"), bool | None):
+        raise RequestError("chat_template_kwargs.enable_thinking must be true or false", "chat_template_kwargs")
+    if reasoning not in (True, False, "none", *EFFORTS):
+        raise RequestError(f"the reasoning effort must be one of none, {', '.join(EFFORTS)}", "reasoning_effort")
+    variables: dict[str, Any] = {"enable_thinking": reasoning not in (False, "none")}
+    if isinstance(reasoning, str) and reasoning != "none":
+        variables["reasoning_effort"] = dialect.nearest_effort(reasoning)
+    return variables | {name: value for name, value in given.items() if value is not None}
+
+
+def _place_system_messages(messages: list[Message], dialect: Dialect) -> tuple[list[Message], dict[str, str]]:
+    """Keeps each system message where it stands, even if the template refuses it there.
+
+    The best stand-in is an assistant's turn that holds only a key, since a user's turn would make Qwen's template drop
+    the reasoning before it. Returns the messages, and the system text for each key.
+    """
+    can_swap = dialect.has_system and dialect.repeats_assistant and dialect.system_header and dialect.assistant_header
+    placed: list[Message] = []
+    turns: dict[str, str] = {}
+    folded = False  # whether the last message placed is a system message in the user's name
+    for number, message in enumerate(messages):
+        refused = message["role"] == "system" and not (dialect.has_late_system if number else dialect.has_system)
+        if refused and can_swap:
+            turns[key := secrets.token_hex(16)] = message["content"].strip()
+            placed.append({"role": "assistant", "content": key})
+        elif refused or (folded and message["role"] == "user"):
+            earlier = [placed.pop()["content"]] if placed and placed[-1]["role"] == "user" else []
+            placed.append({"role": "user", "content": "\n\n".join([*earlier, message["content"]])})
+        else:
+            placed.append(message)
+        folded = refused and not can_swap
+    return placed, turns
+
+
+def _swap_in_system_turns(text: str, turns: Mapping[str, str], dialect: Dialect) -> str:
+    pieces, done = [], 0
+    for key, content in turns.items():
+        at = text.find(key, done)
+        start = text.rfind(dialect.assistant_header, done, at)
+        if at < 0 or start < 0:
+            raise RequestError("the model's chat template has no place for a system message there", "messages")
+        pieces += [text[done:start], dialect.system_header, content]
+        done = at + len(key)
+    return "".join([*pieces, text[done:]])
+
+
+def _thinking(text: str, generation_prompt: int, dialect: Dialect) -> Thinking:
+    if not dialect.thinks:
+        return "off"
+    if text.rstrip().endswith(THINK):
+        return "open"
+    return "off" if THINK in text[generation_prompt:] else "optional"
+
+
+def _fork_offsets(text: str, generation_prompt: int, conversation: Sequence[Message], dialect: Dialect) -> list[int]:
+    """Where later prompts are likely to part from this one, most valuable first.
+
+    The next turn rewrites the generation prompt's think block. The next user message removes every think block since
+    the last one. Another conversation shares only the system prompt and the tools.
+    """
+    offsets = []
+    header = dialect.assistant_header
+    if header and text.startswith(header, generation_prompt):
+        kept = len(header) if THINK in text[generation_prompt:] else 0
+        first = generation_prompt
+        for message in reversed(conversation):
+            if is_query(message):
+                break
+            if message["role"] == "assistant":
+                first = max(text.rfind(header, 0, first), 0)
+        offsets += [generation_prompt + kept, first + kept]
+    if dialect.user_header:
+        offsets.append(max(text.find(dialect.user_header), 0))
+    return offsets

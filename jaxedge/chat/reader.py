@@ -1,0 +1,119 @@
+"""Reading text that arrives in pieces as if it were all there.
+
+A parser is a generator that calls these methods with `yield from`. Each one waits for as much text as it needs to be
+sure, so no parser can tell where the text was cut. Nothing is read twice, beyond a marker's length for each piece.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]  # yields when it needs more text
+Sink = Callable[[str], None]
+
+_SPACES = re.compile(r"\s*")
+
+
+class Markers:
+    """Strings to look for. One may lie inside another only at its end, or the first match would depend on the cuts."""
+
+    def __init__(self, *markers: str) -> None:
+        self.markers = markers
+        self.pattern = re.compile("|".join(map(re.escape, markers)))
+
+    def undecided(self, text: str, start: int = 0) -> int:
+        """Where the longest ending of `text[start:]` that may yet grow into a marker begins."""
+        earliest = len(text)
+        for marker in self.markers:
+            at = text.find(marker[0], max(start, len(text) - len(marker) + 1), earliest)
+            while at >= 0 and not marker.startswith(text[at:]):
+                at = text.find(marker[0], at + 1, earliest)
+            if at >= 0:
+                earliest = at
+        return earliest
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.ended = False
+        self.cut_off = False  # the text ended before its writer meant it to
+        self.position = 0  # how many characters have been consumed
+        self._text = ""
+        self._at = 0
+        self._record: list[str] | None = None
+
+    def feed(self, text: str) -> None:
+        self._text, self._at = self._text[self._at :] + text, 0
+
+    def end(self, cut_off: bool) -> None:
+        self.ended, self.cut_off = True, cut_off
+
+    def until(self, markers: Markers, sink: Sink) -> Reading[str | None]:
+        """Passes text to `sink` up to the first marker, which is consumed and returned.
+
+        At the end of the text this returns None, and leaves the beginning of a marker for `rest`.
+        """
+        while True:
+            match = markers.pattern.search(self._text, self._at)
+            if passed := self._advance(match.start() if match else markers.undecided(self._text, self._at)):
+                sink(passed)
+            if match:
+                return self._advance(match.end())
+            if self.ended:
+                return None
+            yield
+
+    def sees(self, literal: str) -> Reading[bool]:
+        """Whether `literal` comes next."""
+        while not self._text.startswith(literal, self._at):
+            if self.ended or not literal.startswith(self._text[self._at : self._at + len(literal)]):
+                return False
+            yield
+        return True
+
+    def take(self, literal: str) -> Reading[bool]:
+        """Consumes `literal` if it comes next."""
+        if found := (yield from self.sees(literal)):
+            self._advance(self._at + len(literal))
+        return found
+
+    def ahead(self, count: int) -> Reading[str]:
+        """The next `count` characters, or fewer at the end, without consuming them."""
+        while len(self._text) - self._at < count and not self.ended:
+            yield
+        return self._text[self._at : self._at + count]
+
+    def spaces(self) -> Reading[None]:
+        """Consumes white space."""
+        while True:
+            match = _SPACES.match(self._text, self._at)
+            self._advance(match.end() if match else self._at)
+            if self._at < len(self._text) or self.ended:
+                return
+            yield
+
+    def rest(self) -> str:
+        """Consumes whatever has arrived."""
+        return self._advance(len(self._text))
+
+    def record(self) -> None:
+        """Keeps what is consumed from here until `forget`."""
+        self._record = []
+
+    def recorded(self) -> str:
+        return "".join(self._record or ())
+
+    def forget(self) -> None:
+        self._record = None
+
+    def _advance(self, to: int) -> str:
+        passed, self._at = self._text[self._at : to], to
+        self.position += len(passed)
+        if self._record is not None:
+            self._record.append(passed)
+        return passed
+
+
+def discard(text: str) -> None:
+    """A sink for text that is not wanted."""

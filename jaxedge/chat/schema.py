@@ -1,0 +1,106 @@
+"""Typing a tool call's arguments. Qwen writes strings bare, so only the tool's schema can tell 3 from "3"."""
+
+import ast
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxedge.chat import values
+
+Kinds = frozenset[str]  # of JSON Schema's type names
+
+_KIND_OF_TYPE = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+_ANY = frozenset(_KIND_OF_TYPE.values())
+_ALIASES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
+_ALIASES |= {"dict": "object", "list": "array", "tuple": "array"}
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+_LONGEST_PYTHON_LITERAL = 100_000
+
+
+class Schemas:
+    """The parameters of a request's tools."""
+
+    def __init__(self, tools: Sequence[Mapping[str, Any]]) -> None:
+        self._parameters = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+
+    def kinds(self, tool: str, parameter: str) -> Kinds:
+        """The types that a parameter may have. One that the tool does not declare is a string."""
+        root = self._parameters.get(tool)
+        objects = list(_branches([root], root))
+        declared = [found for branch in objects if (found := _child(branch.get("properties"), parameter)) is not None]
+        declared = declared or [extra for branch in objects if (extra := branch.get("additionalProperties"))]
+        if not declared:
+            return frozenset({"string"})
+        return frozenset(kind for branch in _branches(declared, root) for kind in _own_kinds(branch)) or _ANY
+
+
+def _child(parent: Any, key: str) -> Any:
+    return parent.get(key) if isinstance(parent, dict) else None
+
+
+def _branches(schemas: Sequence[Any], root: Any) -> Iterator[dict[str, Any]]:
+    """The schemas, and all that they reach by combination or local reference, once each."""
+    pending, seen = list(schemas), set()
+    while pending:
+        schema = pending.pop()
+        if not isinstance(schema, dict) or id(schema) in seen:
+            continue
+        seen.add(id(schema))
+        yield schema
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            if isinstance(schema.get(keyword), list):
+                pending += schema[keyword]
+        if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
+            target = root
+            for key in reference.split("/")[1:]:
+                target = _child(target, key.replace("~1", "/").replace("~0", "~"))
+            pending.append(target)
+
+
+def _own_kinds(schema: Mapping[str, Any]) -> set[str]:
+    declared = schema.get("type")
+    names = [name.lower() for name in (declared if isinstance(declared, list) else [declared]) if isinstance(name, str)]
+    kinds = {_ALIASES.get(name, name) for name in names} & _ANY
+    if not kinds:
+        choices = [schema["const"]] if "const" in schema else schema.get("enum")
+        if isinstance(choices, list):
+            kinds = {_KIND_OF_TYPE.get(type(choice), "string") for choice in choices}
+        kinds |= {kind for keyword, kind in (("properties", "object"), ("items", "array")) if keyword in schema}
+    return kinds | {"null"} if kinds and schema.get("nullable") is True else kinds
+
+
+def convert(text: str, kinds: Kinds) -> Any:
+    """The value that `text` spells. Text that spells none of `kinds` stays text, for the tool to complain about."""
+    try:
+        value = _literal(text.strip())
+    except ValueError:
+        return text
+    if isinstance(value, float) and value.is_integer() and "integer" in kinds and "number" not in kinds:
+        value = int(value)
+    kind = _KIND_OF_TYPE.get(type(value), "array")
+    fits = kind != "string" and (kind in kinds or (kind == "integer" and "number" in kinds))
+    return value if fits or "string" not in kinds else text
+
+
+def _literal(text: str) -> Any:
+    """JSON, or else Python's spelling, which is how Qwen3.5's template writes booleans and None."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    try:
+        return values.parse(text, strict=False)
+    except ValueError:
+        if len(text) > _LONGEST_PYTHON_LITERAL or not text.startswith(("[", "{", "(")):
+            raise
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of unknown escapes
+            return values.parse(values.compact(ast.literal_eval(text)))
+    except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
+        raise ValueError(text) from error

@@ -1,0 +1,42 @@
+"""JSON values that are safe to render and to write back: finite, encodable and of bounded depth."""
+
+import json
+import math
+from typing import Any
+
+MAX_DEPTH = 128
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
+
+
+def parse(text: str | bytes, *, strict: bool = True) -> Any:
+    """The value in `text`, or a ValueError. Unless `strict`, strings may hold raw newlines and tabs."""
+    try:
+        value = json.loads(text, strict=strict)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    check(value)
+    return value
+
+
+def check(value: Any, depth: int = 0) -> None:
+    """Raises ValueError for anything that JSON in UTF-8 cannot carry."""
+    if isinstance(value, str):
+        try:
+            if not value.isascii():
+                value.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"a string holds a lone surrogate, {value[error.start]!a}") from None
+    elif isinstance(value, dict | list | tuple):
+        if depth >= MAX_DEPTH:
+            raise ValueError(_TOO_DEEP)
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            check(item, depth + 1)
+    elif isinstance(value, float):
+        if not math.isfinite(value):
+            raise ValueError(f"{value} is not a finite number")
+    elif not isinstance(value, int | None):
+        raise ValueError(f"a {type(value).__name__} is not a JSON value")
+
+
+def compact(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

@@ -1,0 +1,150 @@
+"""Chat and completion over a loaded model: what the server, the terminal and Python callers all use."""
+
+import threading
+from collections import abc
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self, Unpack
+
+from jaxedge.chat.prompt import Prompt, Prompter
+from jaxedge.engine.events import Event, Reply
+from jaxedge.engine.query import Messages, Options, Query, Tools
+from jaxedge.engine.request import Request, Step
+from jaxedge.engine.settings import Settings
+from jaxedge.engine.transcriber import Transcriber
+from jaxedge.errors import JaxedgeError
+
+if TYPE_CHECKING:
+    from jaxedge.engine.generator import Generator
+    from jaxedge.loading import Model
+
+_Steps = abc.Generator[Step, None, None]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A query that has been rendered, tokenized and checked, and so can no longer be refused."""
+
+    query: Query
+    prompt: Prompt
+    request: Request
+
+
+class Engine:
+    """Runs one reply at a time: a call from a second thread waits its turn. Building one compiles the model."""
+
+    def __init__(self, model: "Model", settings: Settings | None = None, generator: "Generator | None" = None) -> None:
+        settings = settings or Settings()
+        if generator is None:
+            from jaxedge.engine.generator import Generator  # here, since it brings in JAX
+
+            generator = Generator(model, settings)
+        self.model = model
+        self.settings = settings
+        self.generator = generator
+        self._prompter = Prompter(model.tokenizer, generator.ctx)
+        self._turn = threading.Condition()  # held for every call into the generator
+        self._steps: _Steps | None = None  # of the reply under way
+        self._owner: threading.Thread | None = None  # which last advanced that reply
+        self._closed = False
+
+    def chat(self, messages: Messages, tools: Tools | None = None, **options: Unpack[Options]) -> Reply:
+        """The reply to a conversation. Messages and tools are in OpenAI's form."""
+        return Reply.from_events(self.stream(messages, tools, **options))
+
+    def stream(
+        self, messages: Messages, tools: Tools | None = None, **options: Unpack[Options]
+    ) -> abc.Generator[Event, None, None]:
+        """The same reply as it is written. Closing the stream, or dropping it, stops the work."""
+        return self._events(self.prepare(Query.with_options(options, messages=messages, tools=tools)))
+
+    def complete(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Reply:
+        """The continuation of a text or of token ids, with no template and no parsing."""
+        return Reply.from_events(self._events(self.prepare(Query.with_options(options, prompt=prompt))))
+
+    def close(self) -> None:
+        """Stops any reply under way, and lets the generator save what it keeps. Later requests are refused."""
+        was_closed, self._closed = self._closed, True
+        with self._turn:
+            self._release(self._steps)
+            if not was_closed:
+                self.generator.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # What follows is for the server, which needs the stages apart. It is not part of the public interface.
+
+    def prepare(self, query: Query) -> Prepared:
+        """Everything that can refuse a query. It does not wait for the model, and runs on any thread."""
+        if query.prompt is not None:
+            prompt = self._prompter.completion(query.prompt)
+        else:
+            reasoning = self.settings.reasoning if query.reasoning is None else query.reasoning
+            variables = query.chat_template_kwargs
+            prompt = self._prompter.chat(query.messages, query.tools, reasoning, variables, query.cache_salt)
+        request = Request(
+            prompt=prompt.ids,
+            sampling=query.sampling,
+            max_tokens=query.max_tokens,
+            logprobs=query.logprobs,
+            ignore_eos=query.ignore_eos,
+            cache_salt=query.cache_salt,
+            marks=prompt.marks,
+            turn_start=prompt.turn_start,
+        )
+        self.generator.check(request)
+        return Prepared(query, prompt, request)
+
+    def run(self, prepared: Prepared) -> abc.Generator[list[Event], None, None]:
+        """The events of each pass over the weights, which may be none, so that the caller can stop after any pass."""
+        transcriber = Transcriber(self.model.tokenizer, prepared.query, prepared.prompt)
+        steps = self._acquire(prepared.request)
+        try:
+            while not transcriber.done:
+                self._require_open()  # before the lock, so that a thread in `close` gets it
+                with self._turn:
+                    self._require_open()
+                    self._owner = threading.current_thread()
+                    events = transcriber.step(next(steps))
+                    if transcriber.done:
+                        self._release(steps)
+                yield events
+        finally:
+            self._release(steps)
+
+    def idle(self) -> bool:
+        """Does one small piece of housekeeping, unless a reply is under way. Returns whether more remains."""
+        with self._turn:
+            return not self._closed and self._steps is None and self.generator.idle()
+
+    def _events(self, prepared: Prepared) -> abc.Generator[Event, None, None]:
+        with closing(self.run(prepared)) as passes:
+            for events in passes:
+                yield from events
+
+    def _acquire(self, request: Request) -> _Steps:
+        with self._turn:
+            if self._steps is not None and self._owner is threading.current_thread():
+                raise JaxedgeError("this thread has a stream still open; finish it or close it first")
+            self._turn.wait_for(lambda: self._steps is None)
+            self._require_open()
+            self._steps, self._owner = self.generator.generate(request), threading.current_thread()
+            return self._steps
+
+    def _release(self, steps: _Steps | None) -> None:
+        if steps is None or steps is not self._steps:
+            return  # without waiting for a pass of the next reply
+        with self._turn:
+            if steps is self._steps:
+                self._steps = None
+                self._turn.notify_all()
+                steps.close()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise JaxedgeError("the engine is closed")

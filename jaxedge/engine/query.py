@@ -1,0 +1,73 @@
+"""The one form of request that the Python API and every wire protocol are translated to."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from jaxedge.engine.request import Sampling
+from jaxedge.errors import RequestError
+
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024
+
+Messages = Sequence[Mapping[str, Any]]  # in OpenAI's form
+Tools = Sequence[Mapping[str, Any]]
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `Engine`'s methods: the fields of `Sampling`, then those of `Query`."""
+
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    max_tokens: int | None
+    stop: str | Sequence[str]
+    logprobs: int | None
+    ignore_eos: bool
+    cache_salt: str
+    reasoning: bool | str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    parallel_tool_calls: bool
+
+
+@dataclass(frozen=True)
+class Query:
+    """A conversation to reply to, or with `prompt`, a text or token ids to continue."""
+
+    messages: Messages = ()
+    tools: Tools | None = None
+    prompt: str | Sequence[int] | None = None
+    sampling: Sampling = dataclasses.field(default_factory=Sampling)
+    max_tokens: int | None = None
+    stop: str | Sequence[str] = ()
+    logprobs: int | None = None  # how many alternatives to report; None reports no logprob at all
+    ignore_eos: bool = False
+    cache_salt: str = ""
+    reasoning: bool | str | None = None  # on, off or an effort; None leaves it to the engine's settings
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    parallel_tool_calls: bool = True  # if not, the reply ends with its first call
+
+    def __post_init__(self) -> None:
+        if len(self.stops) > MAX_STOPS or not all(isinstance(s, str) and len(s) <= MAX_STOP_LENGTH for s in self.stops):
+            raise RequestError(f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters", "stop")
+        if self.prompt is not None and (self.messages or self.tools or self.reasoning or self.chat_template_kwargs):
+            raise RequestError("a plain prompt takes no messages, tools, reasoning or template options", "prompt")
+
+    @property
+    def stops(self) -> Sequence[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or ()
+
+    @classmethod
+    def with_options(cls, options: Mapping[str, Any], **subject: Any) -> "Query":
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}")
+        rest = dict(options)
+        sampling = {field.name: rest.pop(field.name, None) for field in dataclasses.fields(Sampling)}
+        return cls(sampling=Sampling(**sampling), **rest, **subject)

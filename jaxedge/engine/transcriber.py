@@ -1,0 +1,66 @@
+"""From the token loop's steps to a reply's events."""
+
+from jaxedge.chat import Tokenizer
+from jaxedge.chat.parser import ReplyParser
+from jaxedge.chat.parts import Part
+from jaxedge.chat.prompt import Prompt
+from jaxedge.chat.text import Detokenizer, StopStrings
+from jaxedge.engine.events import CallEnd, CallStart, Done, Event, FinishReason, Logprob, Usage
+from jaxedge.engine.query import Query
+from jaxedge.engine.request import Step, Token
+
+
+class Transcriber:
+    """Follows one reply. It works token by token, so the result does not depend on how many a step holds."""
+
+    def __init__(self, tokenizer: Tokenizer, query: Query, prompt: Prompt) -> None:
+        self._tokenizer = tokenizer
+        self._prompt_tokens = len(prompt.ids)
+        self._one_call = not query.parallel_tool_calls
+        self._detokenizer = Detokenizer(tokenizer, continues=query.prompt is not None)
+        self._stops = StopStrings(query.stops)
+        self._parser = ReplyParser(prompt.tools, prompt.thinking)
+        self._tokens = self._calls_started = self._calls_ended = 0
+        self.done = False
+
+    def step(self, step: Step) -> list[Event]:
+        events: list[Event] = []
+        for token in step.tokens:
+            self._tokens += 1
+            if token.is_stop:
+                continue
+            if token.logprob is not None:
+                events.append(self._logprob(token, token.logprob))
+            events += self._counted(self._parser.feed(self._stops.feed(self._detokenizer.feed(token.id))))
+            if self._stops.matched is not None or self._has_its_call:
+                return events + self._finish(step, "stop")
+        return events + self._finish(step, step.finish) if step.finish else events
+
+    @property
+    def _has_its_call(self) -> bool:
+        return self._one_call and self._calls_ended > 0
+
+    def _counted(self, parts: list[Part]) -> list[Event]:
+        kept: list[Event] = []
+        for part in parts:
+            if self._has_its_call:
+                break
+            kept.append(part)
+            self._calls_started += isinstance(part, CallStart)
+            self._calls_ended += isinstance(part, CallEnd)
+        return kept
+
+    def _finish(self, step: Step, reason: FinishReason) -> list[Event]:
+        self.done = True
+        held = self._stops.feed(self._detokenizer.finish()) + self._stops.finish()
+        cut_off = reason == "length" or self._stops.matched is not None
+        events = self._counted(self._parser.feed(held) + self._parser.finish(cut_off))
+        if reason == "stop" and 0 < self._calls_ended == self._calls_started:
+            reason = "tool_calls"
+        usage = Usage(self._prompt_tokens, step.timings.cache_n, self._tokens)
+        return [*events, Done(reason, self._stops.matched, usage, step.timings)]
+
+    def _logprob(self, token: Token, logprob: float) -> Logprob:
+        spell = self._tokenizer.token_bytes
+        alternatives = tuple(Logprob(other, spell(other), value) for other, value in token.alternatives)
+        return Logprob(token.id, spell(token.id), logprob, alternatives)

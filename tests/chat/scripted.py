@@ -1,0 +1,100 @@
+"""An engine with parrot's real tokenizer and template, and a token loop that recites a script."""
+
+import functools
+import threading
+from types import SimpleNamespace
+
+from jaxedge.chat import Tokenizer
+from jaxedge.engine.engine import Engine
+from jaxedge.engine.request import Step, Timings, Token
+from jaxedge.errors import ContextLengthError
+from tests.chat.qwen import PARROT
+
+
+def tool(name, **properties):
+    properties = {key: {"type": kind} if isinstance(kind, str) else kind for key, kind in properties.items()}
+    return {"type": "function", "function": {"name": name, "parameters": {"type": "object", "properties": properties}}}
+
+
+def call(name, **arguments):
+    """A call as Qwen writes it."""
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+TOOLS = [tool("run", cmd="string"), tool("save", path="string", text="string")]
+
+
+@functools.cache
+def parrot_tokenizer():
+    return Tokenizer.from_folder(PARROT)
+
+
+class ScriptedGenerator:
+    """Replies with `script`. With a `gate`, every pass waits for one release of it."""
+
+    def __init__(self, tokenizer, script="Hello.", ctx=4096):
+        self.tokenizer, self.script, self.ctx = tokenizer, script, ctx
+        self.tokens_per_step, self.prefill_chunks, self.cached = 1, 1, 0
+        self.gate = None
+        self.fail_at = None  # the pass that raises
+        self.requests, self.threads = [], set()
+        self.passes = self.running = self.chores = self.idle_calls = self.closes = 0
+
+    def check(self, request):
+        if len(request.prompt) >= self.ctx:
+            raise ContextLengthError(f"the prompt has {len(request.prompt)} tokens; the context holds {self.ctx}")
+
+    def generate(self, request):
+        self.requests.append(request)
+        self.running += 1
+        try:
+            assert self.running == 1
+            for step in self._steps(request):
+                self.threads.add(threading.current_thread())
+                if self.gate is not None:
+                    assert self.gate.acquire(timeout=20)
+                if self.passes == self.fail_at:
+                    self.fail_at = None
+                    raise RuntimeError("the device is lost")
+                self.passes += 1
+                yield step
+        finally:
+            self.running -= 1
+
+    def _steps(self, request):
+        yield from [Step((), Timings())] * (self.prefill_chunks - 1)
+        ids = self.tokenizer.encode(self.script) if isinstance(self.script, str) else self.script
+        tokens = [self._token(token, request) for token in [*ids, self.tokenizer.eos_id]]
+        tokens = tokens[: min(request.max_tokens or self.ctx, self.ctx - len(request.prompt))]
+        for start in range(0, len(tokens), self.tokens_per_step):
+            end = min(start + self.tokens_per_step, len(tokens))
+            finish = None if end < len(tokens) else "stop" if tokens[-1].is_stop else "length"
+            timings = Timings(self.cached, len(request.prompt) - self.cached, 1.0, end, 2.0)
+            yield Step(tuple(tokens[start:end]), timings, finish)
+
+    def _token(self, token, request):
+        is_stop = token == self.tokenizer.eos_id and not request.ignore_eos
+        if request.logprobs is None:
+            return Token(token, is_stop)
+        return Token(token, is_stop, -0.25, ((token, -0.25), (511, float("-inf")))[: request.logprobs])
+
+    def idle(self):
+        self.threads.add(threading.current_thread())
+        self.idle_calls += 1
+        self.chores = max(self.chores - 1, 0)
+        return self.chores > 0
+
+    def close(self):
+        assert not self.running
+        self.closes += 1
+
+
+def scripted_engine(script="Hello.", settings=None, ctx=4096, tokenizer=None):
+    tokenizer = tokenizer or parrot_tokenizer()
+    model = SimpleNamespace(name="scripted", tokenizer=tokenizer)
+    return Engine(model, settings, ScriptedGenerator(tokenizer, script, ctx))

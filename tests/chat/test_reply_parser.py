@@ -1,0 +1,265 @@
+import json
+import sys
+from itertools import groupby, pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxedge.chat.parser import ReplyParser
+from jaxedge.chat.parts import CallArguments, CallEnd, CallStart, Reasoning, Text
+from tests.chat.scripted import TOOLS, call, tool
+
+
+def parts_of(pieces, tools, thinking, cut_off):
+    parser = ReplyParser(tools, thinking)
+    parts = [part for piece in pieces for part in parser.feed(piece)] + parser.finish(cut_off)
+    joined = []
+    for kind, group in groupby(parts, type):
+        run = list(group)
+        joined += run if kind in (CallStart, CallEnd) else [kind("".join(part.text for part in run))]
+    return joined
+
+
+def parse(text, tools=TOOLS, thinking="off", cut_off=False):
+    """The parts of `text`, having checked that they are the same by characters and for every cut in two."""
+    whole = parts_of([text], tools, thinking, cut_off)
+    for pieces in [list(text), *([text[:at], text[at:]] for at in range(len(text)))]:
+        assert parts_of(pieces, tools, thinking, cut_off) == whole
+    return whole
+
+
+def called(name, **arguments):
+    return [CallStart(name), CallArguments(json.dumps(arguments, separators=(",", ":"), ensure_ascii=False)), CallEnd()]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "\tcc main.c  \n",
+        "ENDS = ['</parameter>', '</tool_call>']\nok = 1 < 2 & 3",
+        "",
+        "\n\n",
+        "null",
+        'one\ntwo "2" \\ é🎉\r\n',
+        "a\n</parameter>",
+        "a\n</parameter>\nb\n</function>\nc\n<parameter=d>\n</think>",
+        "a\n</function>\n</tool_call>\nand on",
+    ],
+)
+def test_a_string_comes_back_byte_for_byte(value):
+    assert parse(call("save", path="a.mk", text=value)) == called("save", path="a.mk", text=value)
+
+
+def optional(kind):
+    return {"anyOf": [{"type": kind}, {"type": "null"}]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        (optional("array"), "[4, 5]", [4, 5]),
+        (optional("array"), "None", None),
+        (optional("string"), "1.10", "1.10"),
+        (optional("string"), "null", None),
+        (optional("string"), "nullable", "nullable"),
+        (optional("string"), '"a"', '"a"'),
+        ("string", '{"a": 1}', '{"a": 1}'),
+        ("integer", "7", 7),
+        ("integer", "7.0", 7),
+        ("integer", "seven", "seven"),
+        ("number", "NaN", "NaN"),
+        ("number", "1e999", "1e999"),
+        ("boolean", "True", True),
+        ("boolean", "maybe", "maybe"),
+        ("object", "{'a': [True, None]}", {"a": [True, None]}),
+        ("object", '{"a": "x\ny"}', {"a": "x\ny"}),
+        ("array", '["\\ud800"]', '["\\ud800"]'),
+        ("array", "{1, 2}", "{1, 2}"),
+        ({"type": ["string", "integer"]}, "7", 7),
+        ({"type": ["string", "integer"]}, "007", "007"),
+        ({"type": ["string", "integer"]}, "true", "true"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"enum": [1, 2]}, "1", 1),
+        ({"$ref": "#/$defs/Id"}, "12", "12"),
+        ({"$ref": "#/properties/x"}, "12", 12),
+        ({}, "[1]", [1]),
+        ({}, "plain", "plain"),
+        ({"type": 5, "anyOf": 3, "enum": None}, "2", 2),
+    ],
+)
+def test_the_schema_types_a_value(schema, text, value):
+    declared = tool("f", x=schema)
+    declared["function"]["parameters"]["$defs"] = {"Id": {"type": "string"}}
+    assert parse(call("f", x=text), [declared]) == called("f", x=value)
+
+
+def test_parameters_are_found_under_a_combined_schema():
+    parameters = {"oneOf": [{"properties": {"n": {"type": "integer"}}}]}
+    declared = {"function": {"name": "f", "parameters": parameters}}
+    assert parse(call("f", n=1, other=2), [declared]) == called("f", n=1, other="2")
+
+
+def test_an_unknown_tool_is_returned_for_the_client_to_refuse():
+    assert parse(call("nope", n=1) + "\n" + call("run")) == called("nope", n="1") + called("run")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<tool_call>\n<function=run>\n<parameter=cmd>\nmake check\n</function>\n</tool_call>",
+        "<tool_call>\n<function=run>\n<parameter=cmd>\nmake check\n</parameter>\n</tool_call>\n",
+        "<tool_call>\n<function=run>\n<parameter=cmd>\nmake check\n</parameter>\n</function>",
+        "<tool_call>\n<function=run>\n<parameter=cmd>\nmake check\n</parameter>",
+        "<tool_call><function=run><parameter=cmd>make check</parameter></function></tool_call>",
+    ],
+)
+def test_sloppy_closing_tags_are_forgiven(text):
+    assert parse(text) == called("run", cmd="make check")
+
+
+def test_calls_follow_text_with_no_markup_or_spaces_left_over():
+    text = "Checking.\n\n" + call("run", cmd="pwd") + "\n" + call("run", cmd="date") + "\n"
+    assert parse(text) == [Text("Checking."), *called("run", cmd="pwd"), *called("run", cmd="date")]
+
+
+@pytest.mark.parametrize("cut_off", [True, False])
+def test_an_unfinished_call_is_never_made_runnable(cut_off):
+    parts = parse("<tool_call>\n<function=run>\n<parameter=cmd>\ngit checkout -- sr", cut_off=cut_off)
+    assert parts == [CallStart("run"), CallArguments('{"cmd":"git checkout -- sr')]
+
+
+def test_no_cut_leaks_markup_or_closes_a_call_early():
+    text = call("save", path="a", text="b")
+    for at in range(len("<tool_call>"), len(text)):
+        parts = parts_of([text[:at]], TOOLS, "off", cut_off=True)
+        assert not any(isinstance(part, Text) for part in parts)
+        assert (CallEnd() in parts) == ("</function>" in text[:at])
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["  Plain, with spaces.\n", "Use <tool_call> to call.", "a < b <tool", '<tool_call>{"a": 1}</tool_call>'],
+)
+def test_what_is_not_a_call_stays_text(text):
+    assert parse(text) == [Text(text)]
+
+
+def test_markup_is_text_without_tools():
+    text = "<think>\nx\n</think>\n" + call("run", cmd="ls")
+    assert parse(text, tools=()) == [Text(text)]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"name": "run", "arguments": {"cmd": "echo \\"}\\" \\\\ </tool_call>\\n"}}',
+        '{"name": "run", "arguments": {"cmd": "echo \\"}\\" \\\\ </tool_call>\n"}',
+        '{"arguments": {"cmd": "echo \\"}\\" \\\\ </tool_call>\\n"}, "name": "run"}',
+        '[{"name": "run", "parameters": {"cmd": "echo \\"}\\" \\\\ </tool_call>\\n"}}]',
+        json.dumps({"name": "run", "arguments": json.dumps({"cmd": 'echo "}" \\ </tool_call>\n'})}),
+    ],
+)
+def test_the_json_form(body):
+    start, arguments, end = parse(f"<tool_call>\n{body}\n</tool_call>")
+    assert (start, end) == (CallStart("run"), CallEnd())
+    assert json.loads(arguments.text) == {"cmd": 'echo "}" \\ </tool_call>\n'}
+
+
+@pytest.mark.parametrize(
+    "opening",
+    ["<tool_call>\n<function=save>\n<parameter=text>\n", '<tool_call>\n{"name": "save", "arguments": {"text": "'],
+)
+def test_a_long_string_streams(opening):
+    parser = ReplyParser(TOOLS)
+    parser.feed(opening + "first")
+    assert parser.feed(" second") == [CallArguments(" second")]
+
+
+@pytest.mark.parametrize(
+    ("text", "cut_off", "expected"),
+    [
+        ("List it.\n" + call("run", cmd="ls"), False, [Reasoning("List it."), *called("run", cmd="ls")]),
+        ("List it.\n" + call("run", cmd="ls"), True, [Reasoning("List it.\n" + call("run", cmd="ls"))]),
+        (
+            "Maybe " + call("run", cmd="ls") + " no.\n</think>\n\nDone.",
+            False,
+            [Reasoning("Maybe " + call("run", cmd="ls") + " no."), Text("Done.")],
+        ),
+        (
+            call("run", cmd="rm") + " No, rather\n" + call("run", cmd="ls") + "\n" + call("run"),
+            False,
+            [Reasoning(call("run", cmd="rm") + " No, rather"), *called("run", cmd="ls"), *called("run")],
+        ),
+        (call("run", cmd="rm") + " No.", False, [Reasoning(call("run", cmd="rm") + " No.")]),
+        ("First I compare", True, [Reasoning("First I compare")]),
+        (
+            "Easy.</think>\nRunning it.\n\n" + call("run", cmd="id"),
+            False,
+            [Reasoning("Easy."), Text("Running it."), *called("run", cmd="id")],
+        ),
+        ("\n</think>\n\n    indented", False, [Text("    indented")]),
+        ("A <tool_call> tag.\n</think>\n\nOK", False, [Reasoning("A <tool_call> tag."), Text("OK")]),
+    ],
+)
+def test_reasoning(text, cut_off, expected):
+    assert parse(text, thinking="open", cut_off=cut_off) == expected
+
+
+def test_a_model_may_open_its_own_think_block():
+    assert parse("<think>\nHm.\n</think>\n\nYes.", thinking="optional") == [Reasoning("Hm."), Text("Yes.")]
+    assert parse("<this> is it", thinking="optional") == [Text("<this> is it")]
+
+
+FRAGMENTS = [
+    *("<tool_call>", "</tool_call>", "<function=", "</function>", "<parameter=", "</parameter>", "<think>", "</think>"),
+    *("<tool_call>\n<function=f>\n", "<parameter=s>\n", "<parameter=o>\n", "<parameter=n>", "\n</parameter>\n"),
+    *("</function>\n</tool_call>", '<tool_call>{"name": "f", "arguments": {', '"name"', '"arguments"', "null"),
+    *'\n\n <>{}[]"\\:,f7é',
+]
+FUZZ_TOOLS = [tool("f", s="string", o=optional("string"), n="integer")]
+soups = st.lists(st.sampled_from(FRAGMENTS), max_size=25).map("".join)
+
+
+@settings(max_examples=600)
+@given(soups, st.sampled_from(["off", "open", "optional"]), st.booleans(), st.booleans(), st.data())
+def test_the_result_does_not_depend_on_the_cuts(text, thinking, with_tools, cut_off, data):
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
+    how = (FUZZ_TOOLS if with_tools else (), thinking, cut_off)
+    whole = parts_of([text], *how)
+    assert parts_of([text[a:b] for a, b in pairwise([0, *cuts, len(text)])], *how) == whole
+    assert parts_of(text, *how) == whole
+
+
+@settings(max_examples=200)
+@given(soups.filter(lambda text: "</parameter>" not in text and "</function>" not in text), st.integers())
+def test_what_the_template_writes_is_read_back(text, number):
+    assert parts_of(call("f", s=text, n=number), FUZZ_TOOLS, "off", False) == called("f", s=text, n=number)
+
+
+@pytest.mark.parametrize("thinking", ["off", "open"])
+@pytest.mark.parametrize(
+    ("opening", "unit"),
+    [
+        ("<tool_call>\n<function=save>\n<parameter=text>\n", "x\n</parameter>\n"),
+        ("", '<tool_call>{\\"'),
+        ("", "<tool_call> \n"),
+        ("", call("run", cmd="ls") + " no "),
+    ],
+)
+def test_the_work_is_linear(opening, unit, thinking):
+    def calls_made(repeats):
+        count = 0
+
+        def tally(*_):
+            nonlocal count
+            count += 1
+
+        sys.setprofile(tally)
+        try:
+            parts_of([opening, *[unit] * repeats], TOOLS, thinking, False)
+        finally:
+            sys.setprofile(None)
+        return count
+
+    assert calls_made(400) < 11 * calls_made(40)
