@@ -1,0 +1,1 @@
+"""The HTTP server. It sees queries and events, never an array."""

@@ -1,0 +1,161 @@
+"""Replies and streamed chunks in OpenAI's forms."""
+
+import codecs
+import dataclasses
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxedge.engine.events import CallArguments, CallStart, Done, Event, Logprob, Reasoning, Reply, Text
+
+from .transport import Failure
+
+Json = dict[str, Any]
+
+_IMPOSSIBLE = -9999.0  # JSON has no minus infinity
+
+
+class Writer(ABC):
+    """Writes one request's reply, whole or as chunks."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, model: str, include_usage: bool, logprobs: bool) -> None:
+        self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        self._include_usage, self._with_logprobs = include_usage, logprobs
+
+    def whole(self, reply: Reply) -> Json:
+        choice = self._choice(self._message(reply), reply.logprobs, reply.finish_reason)
+        totals = {"usage": _usage(reply), "timings": dataclasses.asdict(reply.timings)}
+        return {**self._head, "object": self.whole_object, "choices": [choice], **totals}
+
+    def chunks(self, events: Sequence[Event]) -> Iterator[Json]:
+        logprobs = [event for event in events if isinstance(event, Logprob)]
+        deltas = self._deltas(events) or ([self._no_delta()] if logprobs else [])
+        for number, delta in enumerate(deltas, 1):
+            yield self._chunk([self._choice(delta, logprobs if number == len(deltas) else (), None)])
+        if isinstance(done := events[-1], Done):
+            timings = dataclasses.asdict(done.timings)
+            yield self._chunk([self._choice(self._no_delta(), (), done.finish_reason)], timings=timings)
+            if self._include_usage:
+                yield self._chunk([], usage=_usage(done), timings=timings)
+
+    def _chunk(self, choices: list[Json], **totals: Json) -> Json:
+        usage = {"usage": None} if self._include_usage else {}
+        return {**self._head, "object": self.chunk_object, "choices": choices, **usage, **totals}
+
+    def _choice(self, body: Json, logprobs: Sequence[Logprob], finish_reason: str | None) -> Json:
+        wanted = self._with_logprobs and (logprobs or "delta" not in body)
+        scores = self._logprobs(logprobs) if wanted else None
+        return {"index": 0, **body, "logprobs": scores, "finish_reason": finish_reason}
+
+    @abstractmethod
+    def _message(self, reply: Reply) -> Json: ...
+
+    @abstractmethod
+    def _deltas(self, events: Sequence[Event]) -> list[Json]: ...
+
+    @abstractmethod
+    def _no_delta(self) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, logprobs: Sequence[Logprob]) -> Json: ...
+
+
+class ChatWriter(Writer):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    _started = False
+    _call = -1  # the index of the current call
+
+    def _message(self, reply: Reply) -> Json:
+        return {"message": reply.message}
+
+    def _deltas(self, events: Sequence[Event]) -> list[Json]:
+        """One for each event: some clients lose the reasoning in a delta that also has content."""
+        deltas: list[Json] = [] if self._started else [{"role": "assistant", "content": ""}]
+        self._started = True
+        for event in events:
+            match event:
+                case Text(text):
+                    deltas.append({"content": text})
+                case Reasoning(text):
+                    deltas.append({"reasoning_content": text})
+                case CallStart(name, call_id):
+                    self._call += 1
+                    call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
+                    deltas.append({"tool_calls": [{"index": self._call, **call}]})
+                case CallArguments(text):
+                    deltas.append({"tool_calls": [{"index": self._call, "function": {"arguments": text}}]})
+        return [{"delta": delta} for delta in deltas]
+
+    def _no_delta(self) -> Json:
+        return {"delta": {}}
+
+    def _logprobs(self, logprobs: Sequence[Logprob]) -> Json:
+        def entry(token: Logprob) -> Json:
+            return {"token": _spelling(token), "logprob": _finite(token), "bytes": list(token.data)}
+
+        return {"content": [entry(t) | {"top_logprobs": list(map(entry, t.alternatives))} for t in logprobs]}
+
+
+class CompletionWriter(Writer):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, model: str, include_usage: bool, logprobs: bool) -> None:
+        super().__init__(model, include_usage, logprobs)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._offset = 0  # in characters, from the start of the completion
+
+    def _message(self, reply: Reply) -> Json:
+        return {"text": reply.content}
+
+    def _deltas(self, events: Sequence[Event]) -> list[Json]:
+        text = "".join(event.text for event in events if isinstance(event, Text))
+        return [{"text": text}] if text else []
+
+    def _no_delta(self) -> Json:
+        return {"text": ""}
+
+    def _logprobs(self, logprobs: Sequence[Logprob]) -> Json:
+        offsets = []
+        for token in logprobs:
+            offsets.append(self._offset)
+            self._offset += len(self._utf8.decode(token.data))
+        return {
+            "tokens": [_spelling(token) for token in logprobs],
+            "token_logprobs": [_finite(token) for token in logprobs],
+            "top_logprobs": [{_spelling(other): _finite(other) for other in t.alternatives} for t in logprobs],
+            "text_offset": offsets,
+        }
+
+
+def error(failure: Failure) -> Json:
+    kind = "invalid_request_error" if failure.status < 500 else "server_error"
+    return {"error": {"message": failure.message, "type": kind, "param": failure.param, "code": failure.code}}
+
+
+def _spelling(token: Logprob) -> str:
+    """Tokens that are not whole characters are spelled as bytes, so that they stay distinct."""
+    try:
+        return token.data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.data)
+
+
+def _finite(token: Logprob) -> float:
+    return token.logprob if token.logprob > _IMPOSSIBLE else _IMPOSSIBLE
+
+
+def _usage(end: Done | Reply) -> Json:
+    usage = end.usage
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
