@@ -14,8 +14,12 @@ from jaxtyping import Int, Shaped
 TILES: dict[str, dict[str, tuple[int, int]]] = {
     "rows": {},
     # A vector lane belongs to one output row, and holds what one dot-product instruction takes from that row.
-    "cpu": {"bfloat16": (32, 2), "fp8 codes": (32, 1), "nvfp4 codes": (32, 4), "nvfp4 scales": (32, 1)},
+    "cpu": {"bfloat16": (32, 2), "fp8 codes": (32, 2), "nvfp4 codes": (32, 4), "nvfp4 scales": (32, 1)},
+    # A tile of codes is what one step of a kernel reads: 128 by 128 weights.
+    "gpu": {"fp8 codes": (128, 128), "nvfp4 codes": (128, 64), "nvfp4 scales": (128, 4)},
 }
+# Blackwell's tensor cores want a tile's row 32 a + r at [r, a]. These arrays have that pair of axes in place of the row.
+INTERLEAVED = {("gpu", "nvfp4 scales")}
 
 
 def tile(matrix: Shaped[Array, "N K"], layout: str, kind: str) -> Shaped[Array, "..."]:
@@ -24,13 +28,16 @@ def tile(matrix: Shaped[Array, "N K"], layout: str, kind: str) -> Shaped[Array, 
         return matrix
     rows, columns = TILES[layout][kind]
     matrix = jnp.pad(matrix, ((0, -matrix.shape[0] % rows), (0, -matrix.shape[1] % columns)))
-    return matrix.reshape(-1, rows, matrix.shape[1] // columns, columns).swapaxes(1, 2)
+    tiles = matrix.reshape(-1, rows, matrix.shape[1] // columns, columns).swapaxes(1, 2)
+    return tiles.reshape(*tiles.shape[:2], -1, 32, columns).swapaxes(2, 3) if (layout, kind) in INTERLEAVED else tiles
 
 
 def untile(stored: Shaped[Array, "..."], shape: tuple[int, int]) -> Shaped[Array, "N K"]:
     """The inverse of `tile`, for any layout."""
     if stored.ndim == 2:
         return stored
+    if stored.ndim == 5:
+        stored = stored.swapaxes(2, 3).reshape(*stored.shape[:2], -1, stored.shape[4])
     return stored.swapaxes(1, 2).reshape(stored.shape[0] * stored.shape[2], -1)[: shape[0], : shape[1]]
 
 
@@ -38,6 +45,9 @@ def take_rows(stored: Shaped[Array, "..."], ids: Int[Array, " T"], width: int) -
     """Some rows of `untile(stored)`, without touching the others."""
     if stored.ndim == 2:
         return stored[ids]
+    if stored.ndim == 5:
+        runs = stored.shape[3]
+        return stored[ids // (32 * runs), :, ids % 32, ids // 32 % runs].reshape(len(ids), -1)[:, :width]
     return stored[ids // stored.shape[2], :, ids % stored.shape[2]].reshape(len(ids), -1)[:, :width]
 
 

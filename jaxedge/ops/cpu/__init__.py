@@ -1,0 +1,160 @@
+"""The CPU back end: C++ vector kernels behind XLA's FFI. Each function here matches the op of the same name."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxedge.ops.attention import KVPages, KVRows, encode
+from jaxedge.ops.backend import Backend
+from jaxedge.ops.cpu import library
+from jaxedge.ops.delta import DeltaUpdate, Gates
+from jaxedge.ops.matmul import matmul as matmul_op
+from jaxedge.ops.rows import Path, Rows, after
+from jaxedge.quant import DenseWeight, Fp8Weight, Nvfp4Weight, Weight
+from jaxedge.quant.activations import Activations, factor, rounding_for
+
+MAX_WEIGHTS = 8  # in one matmul
+MAX_TAPS = 64
+ROUNDINGS = ("32", "16", "int8")  # those that the kernel does itself, in its order
+
+KERNELS: dict[str, Callable[..., Any]] = {}
+
+
+def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The C++ trusts its operands' types, so anything in another precision goes to the twin."""
+
+    @functools.wraps(function)
+    def checked(backend: Backend, *arrays: Any, **options: Any) -> Any:
+        leaves = jax.tree.leaves(arrays, is_leaf=lambda x: isinstance(x, Weight))
+        if any(not isinstance(x, Weight) and x.dtype not in ("float32", "int32", "bool", "uint16", "uint8") for x in leaves):
+            return NotImplemented
+        return function(functools.partial(library.call, backend.target, function.__name__), *arrays, **options)
+
+    KERNELS[function.__name__] = checked
+    return function
+
+
+Call = Callable[..., Sequence[Array]]
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _like(*arrays: Array) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+
+
+def _rows(rows: Rows) -> list[Array]:
+    return [rows.slots, rows.counts, rows.parents, rows.counts if rows.tree_mask is None else rows.tree_mask]
+
+
+def _path(path: Path) -> list[Array]:
+    return [path.rows, path.counts, path.sources, path.targets]
+
+
+@_kernel
+def zeros(call: Call, *, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    return call([], [jax.ShapeDtypeStruct(shape, dtype)])[0]
+
+
+@_kernel
+def norm(call: Call, x: Array, weight: Array, *, eps: float, offset: float) -> Array:
+    return call([x, jnp.broadcast_to(weight, x.shape[-1:])], _like(x), [eps, offset])[0]
+
+
+@_kernel
+def add_norm(call: Call, x: Array, update: Array, weight: Array, *, eps: float, offset: float) -> tuple[Array, ...]:
+    return tuple(call([x, update, jnp.broadcast_to(weight, x.shape[-1:])], _like(x, x), [eps, offset]))
+
+
+@_kernel
+def swiglu(call: Call, gate: Array, x: Array) -> Array:
+    return call([gate, x], _like(x))[0]
+
+
+@_kernel
+def rotate(call: Call, x: Array, cos: Array, sin: Array) -> Array:
+    return call([x, cos, sin], _like(x))[0]
+
+
+@_kernel
+def conv(call: Call, x: Array, history: Array, taps: Array, rows: Rows) -> Array:
+    return call([*_rows(rows), x, history, taps], _like(x))[0] if len(taps) <= MAX_TAPS else NotImplemented
+
+
+@_kernel
+def conv_commit(call: Call, history: Array, x: Array, path: Path, anchor: Array) -> Array:
+    return call([history, *_path(path), x, anchor], _like(history), in_place=1)[0]
+
+
+@_kernel
+def delta_rule(call: Call, qkv: Array, gates: Gates, state: Array, rows: Rows) -> tuple[Array, DeltaUpdate]:
+    batch, size, channels = qkv.shape
+    _, heads, key_dim, value_dim = state.shape
+    values = _floats(batch, size, heads, value_dim)
+    keys = _floats(batch, size, (channels - heads * value_dim) // (2 * key_dim), key_dim)
+    inputs = [*_rows(rows), qkv, gates.a, gates.b, gates.a_log, gates.dt_bias, state]
+    outputs, *update = call(inputs, [values, keys, values, _floats(batch, size, heads)])
+    return outputs, DeltaUpdate(*update)
+
+
+@_kernel
+def delta_commit(call: Call, state: Array, update: DeltaUpdate, path: Path) -> Array:
+    return call([state, *_path(path), update.keys, update.deltas, update.log_decay], _like(state), in_place=1)[0]
+
+
+@_kernel
+def attention(
+    call: Call, q: Array, k: Array, v: Array, pool: KVPages, page_table: Array, lengths: Array, rows: Rows
+) -> tuple[Array, KVRows]:
+    keys, values = encode(k, pool.keys.dtype), encode(v, pool.values.dtype)
+    (outputs,) = call([*_rows(rows), q, keys, values, pool.keys, pool.values, page_table, lengths], _like(q))
+    return outputs, KVRows(after(keys, outputs), values)  # `kv_commit` writes both pools at once, so one tie is enough
+
+
+@_kernel
+def kv_commit(call: Call, pool: KVPages, own: KVRows, rows: Array, pages: Array, offsets: Array) -> KVPages:
+    pools = [pool.keys, pool.values]
+    return KVPages(*call([*pools, own.keys, own.values, rows, pages, offsets], _like(*pools), in_place=2))
+
+
+@_kernel
+def matmul(call: Call, x: Array, weights: tuple[Weight, ...], live: Array, *, activations: Activations) -> tuple[Array, ...]:
+    roundings = [rounding_for(weight, activations) for weight in weights]
+    operands = [_operands(weight, x.shape[1]) for weight in weights]
+    if len(weights) <= MAX_WEIGHTS and all(operands) and all(rounding in ROUNDINGS for rounding in roundings):
+        options = []
+        for weight, arrays, rounding in zip(weights, operands, roundings, strict=True):
+            segment = weight.block[1] if isinstance(weight, Fp8Weight) else x.shape[1]
+            options += [len(arrays) - 1, ROUNDINGS.index(rounding), -(-segment // 2)]
+        outputs = [_floats(len(x), weight.shape[0]) for weight in weights]
+        return tuple(call([x, live, *(array for arrays in operands for array in arrays)], outputs, options))
+
+    def one(weight: Weight) -> Array:
+        if not _operands(weight, x.shape[1]):
+            return matmul_op.twin(x, (weight,), live, activations=activations)[0]
+        if (rounding := rounding_for(weight, activations)) in ROUNDINGS:
+            return matmul(call, x, (weight,), live, activations=activations)[0]
+        values, scales = factor(x, weight, rounding)  # FP8 and NVFP4 inputs are emulated: bfloat16 holds their values
+        return matmul(call, values, (weight,), live, activations="16")[0] * scales
+
+    return tuple(map(one, weights))
+
+
+def _operands(weight: Weight, width: int) -> list[Array]:
+    """Their number tells the kernel the format. There are none for a weight that it cannot read."""
+    if weight.layout != "cpu" or weight.shape[1] != width:
+        return []
+    if isinstance(weight, DenseWeight) and weight.values.dtype == jnp.bfloat16 and weight.values.ndim == 4:
+        return [weight.values]
+    if isinstance(weight, Fp8Weight) and (weight.block[1] % 2 == 0 or weight.block[1] >= width):
+        return [weight.codes, weight.row_scales().astype(jnp.float32)]
+    if isinstance(weight, Nvfp4Weight):
+        return [weight.codes, weight.scales, weight.global_scale.astype(jnp.float32)]
+    return []

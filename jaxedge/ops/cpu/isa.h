@@ -1,0 +1,111 @@
+// All that differs between instruction sets. The rest of the kernels use the compiler's portable vectors.
+#pragma once
+
+#include <cstring>
+
+#include "call.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#else
+#include <arm_neon.h>
+#endif
+
+namespace jaxedge {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#else
+constexpr int kLanes = 4, kRegisters = 32;
+#endif
+
+using F32 = float __attribute__((vector_size(4 * kLanes)));
+using I32 = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using U32 = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using I16 = std::int16_t __attribute__((vector_size(2 * kLanes)));
+
+template <class T>
+INLINE T read(const void* address) {
+  T value;
+  std::memcpy(&value, address, sizeof value);
+  return value;
+}
+
+// Twice an E2M1 value is an integer. x86 multiplies unsigned bytes by signed ones, so there the values are shifted up.
+#if defined(__x86_64__)
+constexpr int kCodeOffset = 12;
+#else
+constexpr int kCodeOffset = 0;
+#endif
+using Bytes16 = std::int8_t __attribute__((vector_size(16)));
+INLINE Bytes16 code_table() { return Bytes16{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12} + kCodeOffset; }
+
+// Each instruction set defines:
+//   widen_bytes(p)      kLanes signed bytes, as 16-bit integers
+//   widen_words(p)      kLanes unsigned 16-bit integers, as 32-bit ones
+//   from_half(x)        float16 bits, as floats; subnormals are kept whatever the floating-point mode
+//   pair_sums(a, b)     the sums of neighbouring lanes: a's, then b's
+//   decode_codes(x)     for each byte, the entry of code_table() at its low nibble
+//   dot16(w, a, start)  start + Σ w[j]'s four bytes in each lane · a[4j .. 4j + 4)
+
+#if defined(__AVX512F__)
+
+INLINE I16 widen_bytes(const void* p) { return I16(_mm256_cvtepi8_epi16(read<__m128i>(p))); }
+INLINE U32 widen_words(const void* p) { return U32(_mm512_cvtepu16_epi32(read<__m256i>(p))); }
+INLINE F32 from_half(I16 x) { return _mm512_cvtph_ps(__m256i(x)); }
+INLINE F32 pair_sums(F32 a, F32 b) {
+  const I32 even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+  return _mm512_permutex2var_ps(a, __m512i(even), b) + _mm512_permutex2var_ps(a, __m512i(even + 1), b);
+}
+INLINE U32 decode_codes(U32 x) {  // the table repeats, so the high nibble needs no mask
+  return U32(_mm512_permutexvar_epi8(__m512i(x), _mm512_broadcast_i32x4(__m128i(code_table()))));
+}
+INLINE I32 dot16(const U32 (&w)[4], const std::int8_t* a, int start) {
+  __m512i sum = _mm512_set1_epi32(start);
+  for (int j = 0; j < 4; ++j) sum = _mm512_dpbusd_epi32(sum, __m512i(w[j]), _mm512_set1_epi32(read<int>(a + 4 * j)));
+  return I32(sum);
+}
+
+#define HAS_BF16_DOT
+INLINE F32 dot_bf16(F32 sum, U32 pairs, std::uint32_t pair) {
+  return _mm512_dpbf16_ps(sum, __m512bh(pairs), __m512bh(_mm512_set1_epi32(pair)));
+}
+
+#elif defined(__AVX2__)
+
+INLINE I16 widen_bytes(const void* p) { return I16(_mm_cvtepi8_epi16(_mm_loadl_epi64(static_cast<const __m128i*>(p)))); }
+INLINE U32 widen_words(const void* p) { return U32(_mm256_cvtepu16_epi32(read<__m128i>(p))); }
+INLINE F32 from_half(I16 x) { return _mm256_cvtph_ps(__m128i(x)); }
+INLINE F32 pair_sums(F32 a, F32 b) { return F32(_mm256_permute4x64_pd(__m256d(_mm256_hadd_ps(a, b)), 0xD8)); }
+INLINE U32 decode_codes(U32 x) {
+  return U32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(code_table())), __m256i(x & 0x0F0F0F0F)));
+}
+INLINE I32 dot16(const U32 (&w)[4], const std::int8_t* a, int start) {
+  const auto product = [&](int j) { return _mm256_maddubs_epi16(__m256i(w[j]), _mm256_set1_epi32(read<int>(a + 4 * j))); };
+  // Eight products of at most 24 * 127 fit in 16 bits.
+  const __m256i sum = _mm256_add_epi16(_mm256_add_epi16(product(0), product(1)), _mm256_add_epi16(product(2), product(3)));
+  return I32(_mm256_madd_epi16(sum, _mm256_set1_epi16(1))) + start;
+}
+
+#else
+
+INLINE I16 widen_bytes(const void* p) { return I16(vget_low_s16(vmovl_s8(vcreate_s8(read<std::uint32_t>(p))))); }
+INLINE U32 widen_words(const void* p) { return U32(vmovl_u16(read<uint16x4_t>(p))); }
+INLINE F32 from_half(I16 x) { return F32(vcvt_f32_f16(float16x4_t(x))); }
+INLINE F32 pair_sums(F32 a, F32 b) { return F32(vpaddq_f32(float32x4_t(a), float32x4_t(b))); }
+INLINE U32 decode_codes(U32 x) { return U32(vqtbl1q_s8(int8x16_t(code_table()), uint8x16_t(x & 0x0F0F0F0F))); }
+INLINE I32 dot16(const U32 (&w)[4], const std::int8_t* a, int /* start is 0: the codes are not shifted */) {
+  const int8x16_t x = vld1q_s8(a);
+  int32x4_t sum = vdotq_laneq_s32(vdupq_n_s32(0), int8x16_t(w[0]), x, 0);
+  sum = vdotq_laneq_s32(sum, int8x16_t(w[1]), x, 1);
+  sum = vdotq_laneq_s32(sum, int8x16_t(w[2]), x, 2);
+  return I32(vdotq_laneq_s32(sum, int8x16_t(w[3]), x, 3));
+}
+
+#endif
+
+}  // namespace
+}  // namespace jaxedge

@@ -1,0 +1,27 @@
+// The kernels, compiled once for each instruction set. KERNELS names that build's table.
+
+#include "attention.h"
+#include "conv.h"
+#include "delta.h"
+#include "matmul.h"
+#include "pointwise.h"
+
+namespace jaxedge {
+
+extern const NamedKernel KERNELS[] = {
+    {"add_norm", add_norm},
+    {"attention", attention},
+    {"conv", conv},
+    {"conv_commit", conv_commit},
+    {"delta_commit", delta_commit},
+    {"delta_rule", delta_rule},
+    {"kv_commit", kv_commit},
+    {"matmul", matmul},
+    {"norm", norm},
+    {"rotate", rotate},
+    {"swiglu", swiglu},
+    {"zeros", zeros},
+    {nullptr, nullptr},
+};
+
+}  // namespace jaxedge

@@ -1,0 +1,84 @@
+// The kernels of ops/pointwise.py and ops/memory.py.
+#pragma once
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "vector.h"
+
+namespace jaxedge {
+namespace {
+
+INLINE void norm_row(const float* x, const float* weight, float* out, Index width, const float* options) {
+  const float eps = options[0], offset = options[1];
+  const float scale = 1.0f / __builtin_sqrtf(sum_of_squares(x, width) / width + eps);
+  for_vectors(width, [&](Index i, Index n) { store(out + i, load(x + i, n) * scale * (offset + load(weight + i, n)), n); });
+}
+
+// (x, weight) -> normed
+void norm(const Call& call) {
+  const Index width = call.in[0].last();
+  parallel_for(call.in[0].size() / width, width, [&](Index row) {
+    const Index at = row * width;
+    norm_row(call.in[0].as<float>() + at, call.in[1].as<float>(), call.out[0].as<float>() + at, width, call.options);
+  });
+}
+
+// (x, update, weight) -> (x + update, its norm)
+void add_norm(const Call& call) {
+  const Index width = call.in[0].last();
+  parallel_for(call.in[0].size() / width, width, [&](Index row) {
+    const float *x = call.in[0].as<float>() + row * width, *update = call.in[1].as<float>() + row * width;
+    float* total = call.out[0].as<float>() + row * width;
+    for_vectors(width, [&](Index i, Index n) { store(total + i, load(x + i, n) + load(update + i, n), n); });
+    norm_row(total, call.in[2].as<float>(), call.out[1].as<float>() + row * width, width, call.options);
+  });
+}
+
+// (gate, x) -> silu(gate) * x
+void swiglu(const Call& call) {
+  const Index width = call.in[0].last();
+  parallel_for(call.in[0].size() / width, width, [&](Index row) {
+    const float *gate = call.in[0].as<float>() + row * width, *x = call.in[1].as<float>() + row * width;
+    float* out = call.out[0].as<float>() + row * width;
+    for_vectors(width, [&](Index i, Index n) { store(out + i, silu(load(gate + i, n)) * load(x + i, n), n); });
+  });
+}
+
+// (x, cos, sin) -> rotated
+void rotate(const Call& call) {
+  const Index heads = call.in[0].shape[2], width = call.in[0].last(), half = call.in[1].last();
+  parallel_for(call.in[1].size() / half, heads * width, [&](Index row) {
+    const float *cos = call.in[1].as<float>() + row * half, *sin = call.in[2].as<float>() + row * half;
+    for (Index head = row * heads; head < (row + 1) * heads; ++head) {
+      const float* x = call.in[0].as<float>() + head * width;
+      float* out = call.out[0].as<float>() + head * width;
+      for_vectors(half, [&](Index i, Index n) {
+        const F32 first = load(x + i, n), second = load(x + half + i, n), c = load(cos + i, n), s = load(sin + i, n);
+        store(out + i, first * c - second * s, n);
+        store(out + half + i, second * c + first * s, n);
+      });
+      std::memcpy(out + 2 * half, x + 2 * half, (width - 2 * half) * sizeof(float));
+    }
+  });
+}
+
+// () -> zeros. Linux takes back the whole pages, and supplies zeroed ones when they are first touched.
+void zeros(const Call& call) {
+  char* const data = call.out[0].as<char>();
+  const Index size = call.out[0].size() * call.out[0].item_size;
+#if defined(__linux__)
+  const Index page = sysconf(_SC_PAGESIZE), head = -reinterpret_cast<std::uintptr_t>(data) % page;
+  const Index whole = (size - head) / page * page;
+  if (whole > 0 && madvise(data + head, whole, MADV_DONTNEED) == 0) {
+    madvise(data + head, whole, MADV_HUGEPAGE);
+    std::memset(data, 0, head);
+    std::memset(data + head + whole, 0, size - head - whole);
+    return;
+  }
+#endif
+  std::memset(data, 0, size);
+}
+
+}  // namespace
+}  // namespace jaxedge

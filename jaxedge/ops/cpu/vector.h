@@ -1,0 +1,119 @@
+// Portable vector helpers, and loops over threads and over compile-time sizes.
+#pragma once
+
+#include "isa.h"
+
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace jaxedge {
+namespace {
+
+constexpr float kInfinity = __builtin_inff();
+
+INLINE constexpr Index min(Index a, Index b) { return a < b ? a : b; }
+INLINE constexpr Index max(Index a, Index b) { return a > b ? a : b; }
+INLINE constexpr Index clamp(Index x, Index low, Index high) { return max(low, min(x, high)); }
+INLINE constexpr Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
+INLINE constexpr Index round_up(Index a, Index b) { return divide_up(a, b) * b; }
+
+INLINE F32 splat(float x) { return x - F32{}; }
+INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
+INLINE F32 larger(F32 a, F32 b) { return a > b ? a : b; }
+
+// E4M3 is float16 with a narrower exponent. Given the byte shifted left by 7 with its sign extended, this is its value / 256.
+INLINE F32 from_e4m3(I16 shifted) { return from_half(shifted & std::int16_t(0xBF80)); }
+
+// A cache holds floats, bfloat16 bits or E4M3 bits.
+INLINE F32 load(const float* p) { return read<F32>(p); }
+INLINE F32 load(const std::uint16_t* p) { return F32(widen_words(p) << 16); }
+INLINE F32 load(const std::uint8_t* p) { return from_e4m3(widen_bytes(p) << 7) * 256.0f; }
+
+// The first `count` lanes; the others load as zeros.
+template <class T>
+INLINE F32 load(const T* p, Index count) {
+  if (count >= kLanes) return load(p);
+  T padded[kLanes] = {};
+  std::memcpy(padded, p, count * sizeof(T));
+  return load(padded);
+}
+
+INLINE void store(float* p, F32 x, Index count = kLanes) {
+  if (count >= kLanes) return void(std::memcpy(p, &x, sizeof x));
+  const F32 copy = x;
+  std::memcpy(p, &copy, count * sizeof(float));
+}
+
+INLINE void fill_zeros(float* p, Index count) { std::memset(p, 0, count * sizeof(float)); }
+
+// Calls body(offset, lanes) for each vector of a run, of which the last may be partial.
+template <class Body>
+INLINE void for_vectors(Index size, Body body) {
+  Index i = 0;
+  for (; i + kLanes <= size; i += kLanes) body(i, kLanes);
+  if (i < size) body(i, size - i);
+}
+
+INLINE float sum(F32 x) {
+  for (int lanes = kLanes; lanes > 1; lanes /= 2) x = pair_sums(x, x);
+  return x[0];
+}
+
+INLINE float sum_of_squares(const float* x, Index size) {
+  F32 total = {};
+  for_vectors(size, [&](Index i, Index n) { total += load(x + i, n) * load(x + i, n); });
+  return sum(total);
+}
+
+// Adding this leaves a float's nearest integer, with ties to even, in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+INLINE I32 round_to_int(F32 x) { return I32(x + kRounder) - I32(splat(kRounder)); }
+
+// 2^n times a Taylor polynomial of the remainder, to within 3e-7. Below -87 it is exactly 0.
+INLINE F32 exp(F32 x) {
+  const F32 bounded = x > 88.0f ? splat(88.0f) : x < -87.0f ? splat(-87.0f) : x;
+  const I32 n = round_to_int(bounded * 1.44269504f);
+  const F32 r = bounded - to_float(n) * 0.693359375f + to_float(n) * 2.12194440e-4f;  // ln 2, in two parts
+  const F32 p = 1.0f + r * (1.0f + r * (0.5f + r * (1.0f / 6 + r * (1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720))))));
+  return x < -87.0f ? F32{} : p * F32((n + 127) << 23);
+}
+
+INLINE F32 silu(F32 x) { return x / (1.0f + exp(-x)); }
+
+// Calls body(i) for each i below `count`, on all threads unless the whole job is under about a microsecond.
+template <class Body>
+void parallel_for(Index count, Index floats_each, const Body& body) {
+  const auto run = [](const void* context, Index begin, Index end) {
+    for (Index i = begin; i < end; ++i) (*static_cast<const Body*>(context))(i);
+  };
+  count * floats_each < 8192 ? run(&body, 0, count) : run_parallel(count, run, &body);
+}
+
+template <int N>
+struct Constant {
+  static constexpr int value = N;
+};
+
+// Calls body(Constant<n>), for n from 1 to Most.
+template <int Most, class Body>
+INLINE void with_constant(Index n, Body body) {
+  if constexpr (Most > 1) {
+    if (n < Most) return with_constant<Most - 1>(n, body);
+  }
+  body(Constant<Most>{});
+}
+
+// Cuts arrays of floats, each aligned to a cache line, from a thread's scratch memory.
+template <int Count>
+struct Buffers {
+  float* part[Count];
+
+  Buffers(Scratch kind, const Index (&sizes)[Count]) {
+    Index total = 0;
+    for (Index size : sizes) total += round_up(size, 16);
+    float* next = static_cast<float*>(scratch(kind, total * sizeof(float)));
+    for (int i = 0; i < Count; next += round_up(sizes[i++], 16)) part[i] = next;
+  }
+};
+
+}  // namespace
+}  // namespace jaxedge

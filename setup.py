@@ -1,0 +1,65 @@
+"""Builds the CPU kernels. They are optional: with no working compiler, the package installs and runs on plain XLA."""
+
+import importlib.util
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+SOURCE = Path("jaxedge/ops/cpu")
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+X86 = {"avx512": [*AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni", "vbmi", "bf16"))], "avx2": AVX2}
+ARM = {"neon": ["-march=armv8.2-a+dotprod"]}
+INSTRUCTION_SETS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {})
+
+
+class BuildKernels(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        return str(Path(*fullname.split("."))) + ".so"  # ctypes loads it, so it suits any Python
+
+    def build_extension(self, extension: Extension) -> None:
+        jaxlib = importlib.util.find_spec("jaxlib")
+        if jaxlib is None or jaxlib.origin is None:
+            raise CompileError("jaxlib, which has XLA's FFI headers, is not installed")
+        headers = ["-isystem", str(Path(jaxlib.origin).parent / "include")]
+
+        def compile_to(folder: str, sources: list[str], flags: list[str]) -> list[str]:
+            output = str(Path(self.build_temp, folder))
+            return self.compiler.compile(sources, output_dir=output, extra_postargs=FLAGS + flags)
+
+        def compile_kernels(name: str) -> list[str]:
+            try:
+                return compile_to(name, [str(SOURCE / "kernels.cc")], [*INSTRUCTION_SETS[name], f"-DKERNELS=kernels_{name}"])
+            except CompileError as error:  # an older compiler may lack one instruction set
+                self.warn(f"leaving out the {name} kernels: {error}")
+                return []
+
+        with ThreadPoolExecutor() as pool:
+            kernels = dict(zip(INSTRUCTION_SETS, pool.map(compile_kernels, INSTRUCTION_SETS), strict=True))
+        built = [f"-DBUILT_{name}" for name, objects in kernels.items() if objects]
+        objects = compile_to("common", extension.sources, headers + built) + [o for part in kernels.values() for o in part]
+        target = self.get_ext_fullpath(extension.name)
+        self.compiler.link_shared_object(objects, target, extra_postargs=["-pthread"], target_lang="c++")
+
+
+class AnyPythonWheel(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    ext_modules=[
+        Extension(
+            "jaxedge.ops.cpu._kernels",
+            [str(SOURCE / name) for name in ("dispatch.cc", "ffi.cc", "threads.cc")],
+            depends=sorted(map(str, [SOURCE / "kernels.cc", *SOURCE.glob("*.h")])),
+            optional=True,
+        )
+    ],
+    cmdclass={"build_ext": BuildKernels, "bdist_wheel": AnyPythonWheel},
+)
