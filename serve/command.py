@@ -1,6 +1,7 @@
 """`jaxedge serve`."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -10,6 +11,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
+from jaxedge.engine.engine import Engine
 from jaxedge.flags import EngineFlags, with_engine_flags
 
 from .app import listening
@@ -28,7 +30,14 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 picks a free one.")] = 8080,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
-    run(Worker(lambda: flags.open(model)), host, port)
+
+    def open_engine() -> Engine:
+        engine = flags.open(model)
+        gc.collect()
+        gc.freeze()  # so that no request waits for the collector to walk what JAX and the model keep for good
+        return engine
+
+    run(Worker(open_engine), host, port)
 
 
 def run(worker: Worker, host: str, port: int) -> None:

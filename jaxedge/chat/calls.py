@@ -62,8 +62,10 @@ def _cut_off_here(reader: Reader) -> Reading[bool]:
 
 
 def _closing_tag(reader: Reader) -> Reading[None]:
-    """Consumes `</tool_call>`, or as much of it as the reply got to."""
+    """Consumes `</tool_call>`, or as much of it as the reply got to, and any brackets too many before it."""
     yield from reader.spaces()
+    while (yield from reader.take("}")) or (yield from reader.take("]")):
+        yield from reader.spaces()
     if not (yield from reader.take(CLOSE)) and CLOSE.startswith((yield from reader.ahead(len(CLOSE)))):
         reader.rest()
 

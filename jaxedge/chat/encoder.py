@@ -54,9 +54,9 @@ class Encoder:
     def restore(self, text: str) -> str:
         return self._stand_in.sub(lambda match: self._spellings.get(match[0], match[0]), text)
 
-    def encode(self, text: str, salt: str = "", offsets: Sequence[int] = ()) -> tuple[list[int], list[int]]:
+    def encode(self, text: str, salt: str = "", offsets: Sequence[int] = ()) -> tuple[Sequence[int], list[int]]:
         """The ids, and for each offset into `text`, how many of them lie wholly before it."""
-        ids: list[int] = []
+        ids = array("i")  # joined, and later handed to NumPy, without making an object for each token
         counts = dict.fromkeys(offsets, 0)
         starts = [0, *(match.start() for match in self._boundary.finditer(text))]
         for start, end in zip(starts, [*starts[1:], len(text)], strict=True):
@@ -67,7 +67,7 @@ class Encoder:
             ids += segment
         return ids, [counts[offset] for offset in offsets]
 
-    def _segment(self, text: str, salt: str) -> Sequence[int]:
+    def _segment(self, text: str, salt: str) -> "array[int]":
         """The cache is divided by salt, because how long a request takes tells what was in it."""
         key = (salt, text)
         with self._lock:

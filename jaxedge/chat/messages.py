@@ -10,6 +10,8 @@ from jaxedge.errors import RequestError
 Message = dict[str, Any]
 Tool = dict[str, Any]
 
+MAX_MESSAGES = 100_000
+
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _TEXT_ONLY = "this is a text engine, and cannot read images, audio, video or files"
@@ -17,8 +19,8 @@ _TEXT_ONLY = "this is a text engine, and cannot read images, audio, video or fil
 
 def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
     """Content becomes a string and arguments a mapping, and the system messages at the start become one."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise RequestError("messages must be a list of at least one message", "messages")
+    if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MAX_MESSAGES:
+        raise RequestError(f"messages must be a list of at least one and at most {MAX_MESSAGES} messages", "messages")
     normal = [_message(message, f"messages[{number}]") for number, message in enumerate(messages)]
     system = [message["content"] for message in takewhile(lambda message: message["role"] == "system", normal)]
     if len(system) > 1:

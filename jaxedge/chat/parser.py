@@ -14,6 +14,7 @@ THINK, THINK_END = "<think>", "</think>"
 Thinking = Literal["open", "optional", "off"]
 
 _CALL = Markers(OPEN)
+_CALL_OR_RESULT = Markers(OPEN, "<tool_response>")
 _THINK_END = Markers(THINK_END)
 _THINK_END_OR_CALL = Markers(THINK_END, OPEN)
 
@@ -28,6 +29,7 @@ class ReplyParser:
         self._schemas = Schemas(tools) if tools else None
         self._reader = Reader()
         self._parts: list[Part] = []
+        self.overran = False  # the model has gone on to make up the result of its own call, so the reply is over
         self._reading = self._reply(thinking)
 
     def feed(self, text: str) -> list[Part]:
@@ -63,7 +65,10 @@ class ReplyParser:
         reader = self._reader
         answer = _Trimmed(Text, self._parts.append)
         called = False
-        while (yield from reader.until(_CALL, answer.add)):
+        while tag := (yield from reader.until(_CALL_OR_RESULT if called else _CALL, answer.add)):
+            if tag != OPEN:
+                self.overran = True
+                return
             if text := (yield from read_call(reader, schemas, self._parts.append)):
                 answer.add(text)
             else:

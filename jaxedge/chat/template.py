@@ -10,7 +10,9 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from jaxedge.errors import CheckpointError, RequestError
 from jaxedge.files import read_json, read_text
@@ -35,9 +37,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # Jinja reaches `message.role` by way of an AttributeError, which is slow over a long history.
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES and attribute in obj:
-            return obj[attribute]
+        """The sandbox's own answers, sooner: its checks on these three kinds are half of a long history's render."""
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind in (Namespace, LoopContext) and not attribute.startswith("_"):
+            value = getattr(obj, attribute, None)
+            if type(value) in (bool, int, str, dict):
+                return value
         return super().getattr(obj, attribute)
 
 

@@ -32,7 +32,7 @@ class Transcriber:
             if token.logprob is not None:
                 events.append(self._logprob(token, token.logprob))
             events += self._counted(self._parser.feed(self._stops.feed(self._detokenizer.feed(token.id))))
-            if self._stops.matched is not None or self._has_its_call:
+            if self._stops.matched is not None or self._has_its_call or self._parser.overran:
                 return events + self._finish(step, "stop")
         return events + self._finish(step, step.finish) if step.finish else events
 

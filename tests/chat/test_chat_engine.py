@@ -45,6 +45,13 @@ def test_a_stop_string_inside_a_call_leaves_it_open():
     assert (reply.tool_calls[0].arguments, reply.finish_reason) == ('{"cmd":"rm -r /', "stop")
 
 
+def test_a_reply_ends_where_the_model_starts_to_make_up_a_result():
+    engine = scripted_engine(call("run", cmd="date") + "\n<tool_response>\n" + "Monday " * 20)
+    reply = engine.chat(HI, TOOLS)
+    assert (reply.content, len(reply.tool_calls), reply.finish_reason) == ("", 1, "tool_calls")
+    assert engine.generator.passes == len(engine.model.tokenizer.encode(call("run", cmd="date"))) + 2
+
+
 def test_options_are_checked_at_the_call():
     engine = scripted_engine()
     with pytest.raises(TypeError, match="temprature"):

@@ -57,12 +57,12 @@ def test_qwen_prompts_equal_those_of_transformers(case):
     messages, tools, variables = CASES[case]
     prompt = Prompter(qwen_tokenizer()).chat(messages, tools, variables=variables)
     assert digest(prompt.text) == ORACLE["text"]["qwen3_6"][case]
-    assert (digest(prompt.ids) == ORACLE["ids"][case]) == (case != "controls")
+    assert (digest(list(prompt.ids)) == ORACLE["ids"][case]) == (case != "controls")
 
 
 def test_qwen_ids_are_the_published_ones():
     expected = [248045, 846, 198, 9419, 1017, 248046, 198, 248045, 74455, 198, 248068, 271, 248069, 271]
-    assert Prompter(qwen_tokenizer()).chat([user("Hello there")]).ids == expected
+    assert list(Prompter(qwen_tokenizer()).chat([user("Hello there")]).ids) == expected
 
 
 def test_parrot_prompts():
@@ -70,7 +70,7 @@ def test_parrot_prompts():
     for case in map(json.loads, (PARROT / "cases.jsonl").read_text().splitlines()):
         request = case["request"]
         prompt = prompter.chat(request["messages"], request.get("tools"), False, request.get("chat_template_kwargs"))
-        assert (prompt.text, prompt.ids) == (case["prompt"], case["prompt_ids"])
+        assert (prompt.text, list(prompt.ids)) == (case["prompt"], case["prompt_ids"])
 
 
 def test_replayed_prompts_equal_a_full_tokenization_and_keep_their_first_mark():
@@ -78,7 +78,7 @@ def test_replayed_prompts_equal_a_full_tokenization_and_keep_their_first_mark():
     prompter, previous = Prompter(tokenizer), None
     for request in islice(replay_requests(), 25):
         prompt = prompter.chat(request["messages"], request["tools"])
-        assert prompt.ids == tokenizer.encode(prompt.text)
+        assert list(prompt.ids) == tokenizer.encode(prompt.text)
         assert previous is None or prompt.ids[: previous.marks[0]] == previous.ids[:-4]
         previous = prompt
 
@@ -92,7 +92,14 @@ def test_the_template_environment():
 
 
 @pytest.mark.parametrize(
-    "source", ["{{ raise_exception('no') }}", "{{ 1 / 0 }}", "{{ messages.append(1) }}", "{{ ''.__class__.__mro__ }}"]
+    "source",
+    [
+        "{{ raise_exception('no') }}",
+        "{{ 1 / 0 }}",
+        "{{ messages.append(1) }}",
+        "{{ ''.__class__.__mro__ }}",
+        "{{ namespace().__class__.a }}",
+    ],
 )
 def test_a_failing_or_prying_template_refuses_the_request(source):
     with pytest.raises(RequestError, match="chat template"):
@@ -104,7 +111,7 @@ def test_a_late_system_message_stands_where_it_was_sent(prompter):
     before, after = prompter.chat(start, TOOLS), prompter.chat([*start, system("Shell is zsh.")], TOOLS)
     history, opening, think = before.text.rpartition(OPENING)
     assert after.text == history + "<|im_start|>system\nShell is zsh.<|im_end|>\n" + opening + think
-    assert after.ids == parrot_tokenizer().encode(after.text)
+    assert list(after.ids) == parrot_tokenizer().encode(after.text)
 
 
 def test_a_template_that_insists_on_turns_gets_system_text_from_the_user():

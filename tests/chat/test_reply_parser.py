@@ -155,6 +155,7 @@ def test_markup_is_text_without_tools():
     [
         '{"name": "run", "arguments": {"cmd": "echo \\"}\\" \\\\ </tool_call>\\n"}}',
         '{"name": "run", "arguments": {"cmd": "echo \\"}\\" \\\\ </tool_call>\n"}',
+        '{"name": "run", "arguments": {"cmd": "echo \\"}\\" \\\\ </tool_call>\\n"}}}',
         '{"arguments": {"cmd": "echo \\"}\\" \\\\ </tool_call>\\n"}, "name": "run"}',
         '[{"name": "run", "parameters": {"cmd": "echo \\"}\\" \\\\ </tool_call>\\n"}}]',
         json.dumps({"name": "run", "arguments": json.dumps({"cmd": 'echo "}" \\ </tool_call>\n'})}),

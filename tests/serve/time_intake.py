@@ -28,7 +28,7 @@ def main():
         began = time.process_time()
         prompt = prepare(engine, ChatBody, data)[1].prompt
         turns.append((len(prompt.ids), 1000 * (time.process_time() - began)))
-        assert prompt.ids == tokenizer.encode(prompt.text)
+        assert list(prompt.ids) == tokenizer.encode(prompt.text)
     print(f"tokenizers {metadata.version('tokenizers')}; {sum(tokens for tokens, _ in turns):,} tokens")
     for least in (0, 26_000):
         times = [ms for tokens, ms in turns if tokens > least]
