@@ -8,10 +8,11 @@ import jax
 from jaxedge.errors import JaxedgeError
 from jaxedge.ops.backend import Backend
 from jaxedge.ops.cpu import library
+from pallas_kernels.chips import Chip
 
 log = logging.getLogger(__name__)
 
-NAMES = ("auto", "cpu", "xla")
+NAMES = ("auto", "cpu", "gpu", "xla")
 
 
 @functools.cache
@@ -35,4 +36,21 @@ def _kernels(name: str, device: jax.Device) -> Backend:
         raise JaxedgeError(f"the {name} back end cannot run on JAX's default device, a {device.platform}")
     if device.platform == "cpu":
         return Backend("cpu", library.instruction_sets()[0], layout="cpu")
-    raise JaxedgeError(f"there are no kernels for {device.device_kind}")
+    chip = Chip.of(getattr(device, "compute_capability", ""), getattr(device, "core_count", 0))
+    if chip is None:
+        raise JaxedgeError(f"there are no kernels for {device.device_kind}")
+    require_gpu_kernels()
+    from jaxedge.ops.gpu.check import checked
+
+    backend = checked(Backend("gpu", chip.name, layout="gpu"))
+    if backend.disabled and name == "gpu":
+        raise JaxedgeError(f"these GPU kernels failed their check: {', '.join(sorted(backend.disabled))}")
+    return backend
+
+
+def require_gpu_kernels() -> None:
+    """Raises unless `jaxedge.ops.gpu` can be imported."""
+    if jax.__version_info__ < (0, 11, 2):
+        raise JaxedgeError(
+            f"the GPU kernels need Python 3.12 and JAX 0.11.2 or later, and this is JAX {jax.__version__}"
+        )

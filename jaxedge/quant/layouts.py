@@ -18,7 +18,7 @@ TILES: dict[str, dict[str, tuple[int, int]]] = {
     # A tile of codes is what one step of a kernel reads: 128 by 128 weights.
     "gpu": {"fp8 codes": (128, 128), "nvfp4 codes": (128, 64), "nvfp4 scales": (128, 4)},
 }
-# Blackwell's tensor cores want a tile's row 32 a + r at [r, a]. These arrays have that pair of axes in place of the row.
+# Blackwell's tensor cores want a tile's row 32 a + r at [r, a]. These arrays have those two axes for the row.
 INTERLEAVED = {("gpu", "nvfp4 scales")}
 
 

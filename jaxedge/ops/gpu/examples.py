@@ -1,0 +1,106 @@
+"""Random arguments for the ops that have GPU kernels, for checking and timing them. They are made with NumPy."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import ml_dtypes
+import numpy as np
+
+from jaxedge import ops
+from jaxedge.ops import PAGE, Backend, DeltaUpdate, Gates, KVPages, Path, Rows
+from jaxedge.ops.backend import Op
+from jaxedge.quant import DenseWeight, Fp8Weight, Nvfp4Weight, Weight
+from jaxedge.quant.activations import Activations
+from jaxedge.quant.layouts import tile
+
+Storage = Literal["nvfp4", "fp8 tensor", "fp8 rows", "fp8 tiles", "bfloat16"]
+
+
+class Call(NamedTuple):
+    op: Op[..., Any]
+    arrays: tuple[Any, ...]
+    options: dict[str, Any]
+
+    def __call__(self, backend: Backend) -> Any:
+        return self.op(backend, *self.arrays, **self.options)
+
+
+class Pass(NamedTuple):
+    """The shape of a pass. Sequence b has `counts[b]` live rows and the slot after b, so that slot 0 is spare."""
+
+    size: int
+    counts: tuple[int, ...]
+    tree: bool = False
+
+    @classmethod
+    def full(cls, size: int, tree: bool = False) -> "Pass":
+        return cls(size, (size,), tree)
+
+    def rows(self, rng: np.random.Generator) -> Rows:
+        slots, counts = np.arange(1, len(self.counts) + 1, dtype=np.int32), np.array(self.counts, np.int32)
+        if not self.tree:
+            return jax.jit(Rows.chains, static_argnums=2)(slots, counts, self.size)
+        nodes = np.arange(self.size)
+        parents = rng.integers(np.maximum(nodes - 6, -1), nodes, (len(counts), self.size), np.int32)
+        return jax.jit(Rows.trees)(slots, counts, parents)
+
+
+def matmul(
+    rows: int, inputs: int, outputs: Sequence[int], storage: Storage, activations: Activations, seed: int = 0
+) -> Call:
+    rng = np.random.default_rng(seed)
+    weights = tuple(weight(rng, (size, inputs), storage) for size in outputs)
+    return Call(ops.matmul, (_normal(rng, rows, inputs), weights, np.int32(rows)), {"activations": activations})
+
+
+def weight(rng: np.random.Generator, shape: tuple[int, int], storage: Storage) -> Weight:
+    """Every finite code is equally likely, and every NVFP4 scale, subnormal ones included."""
+    rows, columns = shape
+    pack = jax.jit(tile, static_argnums=(1, 2))
+    if storage == "bfloat16":
+        return DenseWeight(shape, "rows", np.resize(_normal(rng, 1 << 16).astype(ml_dtypes.bfloat16), shape))
+    if storage == "nvfp4":
+        codes = pack(rng.integers(0, 256, (rows, columns // 2), np.uint8), "gpu", "nvfp4 codes")
+        scales = pack(rng.integers(0, 127, (rows, columns // 16), np.uint8), "gpu", "nvfp4 scales")
+        return Nvfp4Weight(shape, "gpu", codes, scales, *rng.uniform(1e-3, 3e-3, 2).astype(np.float32))
+    block = {"fp8 tensor": shape, "fp8 rows": (1, columns), "fp8 tiles": (128, 128)}[storage]
+    scales = rng.uniform(1e-3, 3e-3, (-(-rows // block[0]), -(-columns // block[1]))).astype(np.float32)
+    codes = rng.integers(0, 127, shape, np.uint8) | rng.integers(0, 2, shape, np.uint8) << 7
+    return Fp8Weight(shape, "gpu", pack(codes, "gpu", "fp8 codes"), scales, block)
+
+
+def attention(
+    shape: Pass, lengths: Sequence[int], heads: tuple[int, int, int], cache: Literal["fp8", "bfloat16"], seed: int = 0
+) -> Call:
+    """`heads` is (H, G, D). The pages are scattered through the pool."""
+    rng, (query_heads, groups, width) = np.random.default_rng(seed), heads
+    batch, pages = len(lengths), max(lengths) // PAGE + 1
+    kind, bits = (ml_dtypes.float8_e4m3fn, np.uint8) if cache == "fp8" else (ml_dtypes.bfloat16, np.uint16)
+    pool = KVPages(*(_normal(rng, batch * pages + 1, groups, PAGE, width).astype(kind).view(bits) for _ in range(2)))
+    table = np.concatenate([np.zeros(pages), 1 + rng.permutation(batch * pages)]).astype(np.int32).reshape(-1, pages)
+    q, k, v = (_normal(rng, batch, shape.size, count, width) for count in (query_heads, groups, groups))
+    return Call(ops.attention, (2 * q, k, v, pool, table, np.array([0, *lengths], np.int32), shape.rows(rng)), {})
+
+
+def delta_rule(shape: Pass, heads: tuple[int, int, int], seed: int = 0) -> Call:
+    """`heads` is (H, G, D). The keys lean one way, as real ones do, so that rows act strongly on each other."""
+    rng, (value_heads, groups, width), batch = np.random.default_rng(seed), heads, len(shape.counts)
+    qkv = _normal(rng, batch, shape.size, (2 * groups + value_heads) * width) + 0.7
+    a, b = _normal(rng, 2, batch, shape.size, value_heads)
+    gates = Gates(a, b, _normal(rng, value_heads), _normal(rng, value_heads) - 3)
+    return Call(ops.delta_rule, (qkv, gates, _normal(rng, batch + 1, value_heads, width, width), shape.rows(rng)), {})
+
+
+def delta_commit(size: int, path: Sequence[int], heads: tuple[int, int, int], target: int = 1, seed: int = 0) -> Call:
+    """Commits these rows of a pass that read slot 1."""
+    rng, (value_heads, groups, width) = np.random.default_rng(seed), heads
+    keys, deltas = (_normal(rng, 1, size, count, width) for count in (groups, value_heads))
+    update = DeltaUpdate(keys * width**-0.5, deltas, -0.1 * np.abs(_normal(rng, 1, size, value_heads)))
+    rows = np.array([[*path] + [0] * (size - len(path))], np.int32)
+    route = Path(rows, *(np.array([x], np.int32) for x in (len(path), 1, target)))
+    return Call(ops.delta_commit, (_normal(rng, 2, value_heads, width, width), update, route), {})
+
+
+def _normal(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    return rng.standard_normal(shape, np.float32)
