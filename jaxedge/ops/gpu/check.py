@@ -22,13 +22,13 @@ _ATTENTION, _DELTA = (6, 1, 256), (2, 1, 128)  # Qwen's head sizes
 
 # Each kernel, under its name in `Backend.disabled`, and calls that reach its forms. Later ones build on earlier ones.
 CHECKS: dict[str, Callable[[], list[Call]]] = {
-    "nvfp4_matmul": lambda: [examples.matmul(rows, 2560, (256, 48), "nvfp4", "16") for rows in (3, 130)],
+    "nvfp4_matmul": lambda: [examples.matmul(rows, 1280, (256, 48), "nvfp4", "16") for rows in (3, 130)],
     "fp8_matmul": lambda: [
-        examples.matmul(3, 2560, (256,), "fp8 rows", "16"),
+        examples.matmul(3, 1280, (256,), "fp8 rows", "16"),
         examples.matmul(130, 512, (256,), "fp8 tiles", "fp8"),
     ],
     "nvfp4_quantizer": lambda: [examples.matmul(16, 384, (128,), "nvfp4", "nvfp4")],  # too odd a K for `tcgen05`
-    "tcgen05_matmul": lambda: [examples.matmul(rows, 2560, (256, 48), "nvfp4", "nvfp4") for rows in (3, 130)],
+    "tcgen05_matmul": lambda: [examples.matmul(rows, 1280, (256, 48), "nvfp4", "nvfp4") for rows in (3, 130)],
     "attention": lambda: [
         examples.attention(Pass.full(1), (300,), _ATTENTION, "fp8"),
         examples.attention(Pass.full(16, tree=True), (70,), _ATTENTION, "fp8"),
@@ -49,12 +49,18 @@ def checked(backend: Backend) -> Backend:
     """The back end without the kernels that fail to compile or disagree with their twins."""
     for name in kernel_names(Chip.named(backend.target)):
         try:
-            for call in CHECKS[name]():
-                require_agreement(call, backend)
+            check_kernel(name, backend)
         except Exception as error:  # the compilers raise many kinds, and each means the same here
             log.warning("GPU KERNEL %s IS OFF, and a much slower path takes its place: %s", name, describe(error))
             backend = dataclasses.replace(backend, disabled=backend.disabled | {name})
     return backend
+
+
+def check_kernel(name: str, backend: Backend) -> float:
+    """The largest error in a kernel's checks. Raises if that is too large."""
+    # Planned for a whole chip, these small calls would give a block too few steps for its pipeline to wrap around.
+    small = dataclasses.replace(backend, target=dataclasses.replace(Chip.named(backend.target), cores=2).name)
+    return max(require_agreement(call, small) for call in CHECKS[name]())
 
 
 def require_agreement(call: Call, backend: Backend) -> float:

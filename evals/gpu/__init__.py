@@ -1,0 +1,1 @@
+"""Compiling the GPU programs without a GPU, and checking and timing them on one."""

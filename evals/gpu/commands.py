@@ -1,0 +1,78 @@
+"""`jaxedge gpu-compile` and `jaxedge gpu-check`. JAX is imported only once the flags have been read."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from jaxedge.errors import JaxedgeError
+from pallas_kernels.chips import CHIPS
+
+
+def gpu_compile(
+    model: Annotated[str, typer.Argument(help="A folder or a hub id. Only its config.json is read.")],
+    target: Annotated[Literal["h100", "thor", "spark"], typer.Option(help="The GPU to compile for.")],
+    quantize: Annotated[Literal["nvfp4", "fp8"], typer.Option(help="The weights' format.")] = "nvfp4",
+    kv_cache: Annotated[Literal["fp8", "bfloat16"], typer.Option(help="How KV is stored.")] = "fp8",
+    ctx: Annotated[int, typer.Option(min=1, help="Context length.")] = 32768,
+    activations: Annotated[
+        Literal["both", "16", "fp8", "nvfp4"], typer.Option(help="both is 16 and then the weights' own format.")
+    ] = "both",
+    layers: Annotated[int | None, typer.Option(min=1, help="Compile only the model's first layers.")] = None,
+    program: Annotated[list[str] | None, typer.Option(help="Compile only this program; may be repeated.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Compile the engine's programs for a GPU, without one. Fails on a fallback, a spill or a copy of the cache."""
+    os.environ["JAX_PLATFORMS"] = "cpu"  # a GPU that is present plays no part
+    from jaxedge.loading.config import read_config
+    from jaxedge.loading.sources import locate
+
+    from . import compiling
+
+    if activations == "nvfp4" and quantize != "nvfp4":
+        raise JaxedgeError("--activations nvfp4 needs --quantize nvfp4")
+    config = read_config(locate(model, weights=False))
+    if layers is not None and layers > len(config.layer_types):
+        raise JaxedgeError(f"--layers is {layers}, but {model} has {len(config.layer_types)}")
+    config = dataclasses.replace(config, layer_types=config.layer_types[:layers], kv_cache=kv_cache)
+    roundings = ("16", quantize) if activations == "both" else (activations,)
+    configs = [dataclasses.replace(config, activations=rounding) for rounding in roundings]
+    report = compiling.compile_model(CHIPS[target], configs, quantize, ctx, program)
+    print(json.dumps(dataclasses.asdict(report)) if as_json else report.tables())
+    if faults := report.faults():
+        raise JaxedgeError("; ".join(faults))
+
+
+def gpu_check(
+    out: Annotated[Path, typer.Option(help="Where to write the results, after every step.")] = Path("gpu-check.json"),
+    seconds: Annotated[int, typer.Option(min=1, help="Steps that do not fit in this time are skipped.")] = 460,
+    only: Annotated[list[str] | None, typer.Option(help="Run the steps that begin so; may be repeated.")] = None,
+    toy: Annotated[
+        bool, typer.Option("--toy", help="Tiny sizes, interpreted on the CPU, to test this command.")
+    ] = False,
+) -> None:
+    """Check every GPU kernel against its twin, then time the kernels and the 27B on random weights."""
+    from .supervisor import supervise
+
+    results = supervise(_steps, (toy, tuple(only or ("",))), out, seconds)
+    print(f"wrote {out}")
+    if failed := [name for name, result in results.items() if "error" in result]:
+        raise JaxedgeError(f"{len(failed)} of {len(results)} steps failed: {', '.join(failed)}")
+
+
+def _steps(results: dict, toy: bool, prefixes: tuple[str, ...]) -> dict:
+    """Runs in the worker, so that this process never holds the GPU."""
+    if toy:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    from jaxedge.ops.select import require_gpu_kernels
+
+    require_gpu_kernels()
+    from .steps import steps
+
+    chosen = {name: step for name, step in steps(results, toy).items() if name.startswith(prefixes)}
+    if not chosen:
+        raise JaxedgeError(f"no step begins with {' or '.join(map(repr, prefixes))}")
+    return chosen

@@ -1,0 +1,183 @@
+"""Compiles programs to machine code for a GPU that is not there, and reads the compilers' reports."""
+
+import collections
+import contextlib
+import dataclasses
+import importlib.util
+import logging
+import math
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+from jaxedge.engine.programs import MARKS, programs
+from jaxedge.errors import JaxedgeError
+from jaxedge.loading.plan import Quantize
+from jaxedge.loading.random import random_weights
+from jaxedge.model.cache import Cache, allocate
+from jaxedge.model.config import Config
+from jaxedge.model.steps import _commit, _verify
+from jaxedge.model.trunk import Weights
+from jaxedge.ops import Backend
+from jaxedge.ops.select import require_gpu_kernels
+from pallas_kernels.chips import Chip
+
+log = logging.getLogger(__name__)
+
+NODES = 16  # of the tree that is verified
+
+
+class KernelsOnly(Backend):
+    """A back end on which an op that has a kernel may not take its twin."""
+
+    def kernel(self, op: str) -> Callable[..., Any] | None:
+        if (kernel := super().kernel(op)) is None:
+            return None
+
+        def insist(*arguments: Any, **options: Any) -> Any:
+            if (result := kernel(*arguments, **options)) is NotImplemented:
+                shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in jax.tree.leaves(arguments[1:])[:6])
+                raise JaxedgeError(f"{op} fell back to its twin, for {shapes}")
+            return result
+
+        return insist
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The most that any instance of a kernel takes."""
+
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Program:
+    memory_bytes: int  # weights, cache, outputs and temporaries
+    temporary_bytes: int
+    launches: int
+    kernel_launches: int  # those that are Mosaic kernels
+    cache_copies: int
+
+
+@dataclass(frozen=True)
+class Report:
+    target: str
+    kernels: dict[str, Kernel]
+    programs: dict[str, Program]
+
+    def faults(self) -> list[str]:
+        spills = [f"{name} spills registers" for name, kernel in self.kernels.items() if kernel.spilled_bytes]
+        return spills + [f"{name} copies the cache" for name, program in self.programs.items() if program.cache_copies]
+
+    def tables(self) -> str:
+        lines = [f"{'kernel on ' + self.target:<32}{'registers':>10}{'spilled B':>11}{'shared KiB':>12}"]
+        for name, k in self.kernels.items():
+            lines.append(f"{name:<32}{k.registers:>10}{k.spilled_bytes:>11}{k.shared_bytes / 1024:>12.0f}")
+        lines.append(
+            f"\n{'program':<32}{'memory GB':>10}{'temp. MB':>11}{'launches':>12}{'Mosaic':>8}{'cache copies':>14}"
+        )
+        for name, p in self.programs.items():
+            sizes = f"{p.memory_bytes / 1e9:>10.2f}{p.temporary_bytes / 1e6:>11.0f}"
+            lines.append(f"{name:<32}{sizes}{p.launches:>12}{p.kernel_launches:>8}{p.cache_copies:>14}")
+        return "\n".join(lines)
+
+
+def compile_model(
+    chip: Chip, configs: Sequence[Config], quantize: Quantize, ctx: int, only: Sequence[str] | None
+) -> Report:
+    """A process can compile for one chip only."""
+    device, compiled = absent_device(chip), {}
+    with _kernel_reports() as kernels:
+        for config in configs:
+            config = dataclasses.replace(config, backend=KernelsOnly("gpu", chip.name, layout="gpu"))
+            weights = jax.eval_shape(lambda config=config: random_weights(config, quantize))
+            cache = jax.eval_shape(lambda config=config: allocate(config, ctx, snapshots=MARKS))
+            steps = programs(weights, cache) | tree_programs(weights, cache)
+            if unknown := set(only or ()) - steps.keys():
+                raise JaxedgeError(f"there is no program {min(unknown)!r}; there are {', '.join(steps)}")
+            for name in only or steps:
+                title = f"{name}, activations {config.activations}"
+                log.info("compiling %s", title)
+                compiled[title] = _describe(compile_for(device, *steps[name]), cache)
+    return Report(chip.name, kernels, compiled)
+
+
+def tree_programs(weights: Weights, cache: Cache) -> dict[str, tuple[Any, tuple[Any, ...]]]:
+    nodes = np.zeros(NODES, np.int32)
+    _, pending = _verify.eval_shape(weights, cache, nodes, nodes)
+    return {"verify": (_verify, (weights, cache, nodes, nodes)), "commit": (_commit, (cache, pending, nodes))}
+
+
+def absent_device(chip: Chip) -> Any:
+    """A device that can be compiled for. Only the capability and the shared memory must be exact."""
+    require_gpu_kernels()
+    if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (13, 12)):
+        raise JaxedgeError("compiling for a GPU needs JAX's CUDA plugin: pip install 'jaxedge[gpu-compile]'")
+    major, minor = chip.capability
+    description = f"""platform_name: "CUDA" device_description_str: "{chip.name}" gpu_device_info {{
+        cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: ACCELERATED_FEATURES }}
+        core_count: {chip.cores} fpus_per_core: 128 clock_rate_ghz: 1.5
+        threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 1536
+        block_dim_limit_x: {2**31 - 1} block_dim_limit_y: 65535 block_dim_limit_z: 65535
+        registers_per_core_limit: 65536 registers_per_block_limit: 65536
+        shared_memory_per_block: 49152 shared_memory_per_block_optin: {chip.shared_memory}
+        shared_memory_per_core: {chip.shared_memory + 1024} l2_cache_size: {2**25} device_memory_size: {80 * 2**30}
+        memory_bandwidth: {(3350 if chip.family == "h100" else 273) * 10**9}
+    }}"""
+    return topologies.get_topology_desc(platform="cuda", target_config=description, topology="1x1x1").devices[0]
+
+
+def compile_for(device: Any, function: Any, arguments: tuple[Any, ...]) -> Any:
+    sharding = jax.sharding.NamedSharding(jax.sharding.Mesh([device], ("device",)), jax.P())
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
+    with jax.default_device(device):
+        return function.lower(*shapes).compile()
+
+
+def count_copies(hlo: str, shapes: set[tuple[int, ...]]) -> int:
+    """The copies and transposes of arrays with these shapes, in any order of axes."""
+    wanted = {tuple(sorted(shape)) for shape in shapes} | {(math.prod(shape),) for shape in shapes}
+    moved = re.findall(r"= \(?\w+\[([\d,]+)\][^=\n]* (?:copy|copy-start|transpose)\(", hlo)
+    return sum(tuple(sorted(map(int, sizes.split(",")))) in wanted for sizes in moved)
+
+
+def _describe(compiled: Any, cache: Cache) -> Program:
+    memory, hlo = compiled.memory_analysis(), compiled.as_text()
+    main = hlo[hlo.index("\nENTRY") :]
+    outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return Program(
+        memory_bytes=memory.argument_size_in_bytes + outputs + memory.temp_size_in_bytes,
+        temporary_bytes=memory.temp_size_in_bytes,
+        launches=len(re.findall(r" (?:fusion|custom-call|copy)\(", main)),
+        kernel_launches=main.count('custom_call_target="mosaic_gpu'),
+        cache_copies=count_copies(hlo, {leaf.shape for leaf in jax.tree.leaves(cache.layers)}),
+    )
+
+
+@contextlib.contextmanager
+def _kernel_reports() -> Iterator[dict[str, Kernel]]:
+    """On leaving, fills the dictionary with what Mosaic and ptxas said of the kernels that were compiled."""
+    kernels: dict[str, Kernel] = {}
+    jax.config.update("jax_enable_compilation_cache", False)  # a program from there would report nothing
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["MOSAIC_GPU_DUMP_TO"] = folder
+        try:
+            yield kernels
+        finally:
+            del os.environ["MOSAIC_GPU_DUMP_TO"]
+        reports: dict[str, str] = collections.defaultdict(str)
+        for path in sorted([*Path(folder).glob("*.ptxas"), *Path(folder).glob("*.resources.txt")]):
+            reports[path.name.rpartition("_")[0]] += path.read_text()
+    patterns = (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"smem_scratch_bytes=(\d+)")
+    for name, text in reports.items():
+        kernels[name] = Kernel(*(max(map(int, re.findall(pattern, text))) for pattern in patterns))

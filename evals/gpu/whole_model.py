@@ -1,0 +1,66 @@
+"""Times the engine's own programs on random NVFP4 weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxedge.engine import programs
+from jaxedge.loading.random import random_weights
+from jaxedge.memory import tree_bytes
+from jaxedge.model.cache import Cache, new_cache
+from jaxedge.model.config import Config
+from jaxedge.model.steps import _commit, _verify
+
+from .sizes import Sizes
+from .supervisor import Result
+
+
+class TimedModel:
+    def __init__(self, config: Config, sizes: Sizes) -> None:
+        self.sizes = sizes
+        self.weights = random_weights(config, "nvfp4")
+        self.cache = new_cache(config, sizes.ctx)
+        self.tokens = np.random.default_rng(0).integers(config.vocab_size, size=sizes.chunk, dtype=np.int32)
+
+    def decode(self) -> Result:
+        """A step through to its sampled token. `bytes` counts the weights that it reads."""
+        _, (_, _, controls, history) = programs.programs(self.weights, self.cache)["decode"]
+
+        def step(cache: Cache) -> tuple[Any, Cache]:
+            nonlocal history
+            choice, history, cache = programs.decode_step(self.weights, cache, controls, history)
+            return choice.token, cache
+
+        size = tree_bytes(self.weights) - tree_bytes(self.weights.params["embed_tokens"])
+        return self._at_two_depths(step) | {"bytes": size}
+
+    def prefill(self) -> Result:
+        marks, count = programs.no_marks(self.cache), np.int32(len(self.tokens))
+        tokens = jnp.asarray(self.tokens)
+        result = self._at_two_depths(lambda cache: programs.prefill_step(self.weights, cache, tokens, count, marks))
+        return result | {"tok_s": 1e3 * len(tokens) / result["ms"]}
+
+    def tree(self) -> Result:
+        """Verifies a binary tree, and commits a path of three nodes."""
+        nodes = jnp.arange(self.sizes.nodes)
+        tokens, parents, path = jnp.asarray(self.tokens[: len(nodes)]), (nodes - 1) // 2, jnp.array([0, 1, 3])
+
+        def step(cache: Cache) -> tuple[Any, Cache]:
+            logits, pending = _verify(self.weights, cache, tokens, parents)
+            return logits, _commit(cache, pending, path)
+
+        return self._at_two_depths(step)
+
+    def _at_two_depths(self, step: Callable[[Cache], tuple[Any, Cache]]) -> Result:
+        times = []
+        for depth in (0, self.sizes.depth):
+            lengths = jnp.array([depth], jnp.int32)
+            seconds, (output, self.cache) = self.sizes.timer.loop(
+                lambda state, lengths=lengths: step(state[1].replace(lengths=lengths.copy())), (None, self.cache)
+            )
+            if not np.isfinite(output).all():
+                raise ArithmeticError(f"the output at depth {depth} is not finite")
+            times.append(1e3 * seconds)
+        return {"ms": times[0], "deep_ms": times[1], "deep_over_shallow": times[1] / times[0]}
