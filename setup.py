@@ -13,7 +13,10 @@ from setuptools.errors import CompileError
 SOURCE = Path("jaxedge/ops/cpu")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-X86 = {"avx512": [*AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni", "vbmi", "bf16"))], "avx2": AVX2}
+X86 = {
+    "avx512": [*AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni", "vbmi", "bf16"))],
+    "avx2": AVX2,
+}
 ARM = {"neon": ["-march=armv8.2-a+dotprod"]}
 INSTRUCTION_SETS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {})
 
@@ -34,7 +37,9 @@ class BuildKernels(build_ext):
 
         def compile_kernels(name: str) -> list[str]:
             try:
-                return compile_to(name, [str(SOURCE / "kernels.cc")], [*INSTRUCTION_SETS[name], f"-DKERNELS=kernels_{name}"])
+                return compile_to(
+                    name, [str(SOURCE / "kernels.cc")], [*INSTRUCTION_SETS[name], f"-DKERNELS=kernels_{name}"]
+                )
             except CompileError as error:  # an older compiler may lack one instruction set
                 self.warn(f"leaving out the {name} kernels: {error}")
                 return []
@@ -42,7 +47,9 @@ class BuildKernels(build_ext):
         with ThreadPoolExecutor() as pool:
             kernels = dict(zip(INSTRUCTION_SETS, pool.map(compile_kernels, INSTRUCTION_SETS), strict=True))
         built = [f"-DBUILT_{name}" for name, objects in kernels.items() if objects]
-        objects = compile_to("common", extension.sources, headers + built) + [o for part in kernels.values() for o in part]
+        objects = compile_to("common", extension.sources, headers + built) + [
+            o for part in kernels.values() for o in part
+        ]
         target = self.get_ext_fullpath(extension.name)
         self.compiler.link_shared_object(objects, target, extra_postargs=["-pthread"], target_lang="c++")
 

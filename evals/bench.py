@@ -1,4 +1,4 @@
-"""`jaxedge bench`: prefill and decode speed of the server's own token loop, through sampling to the token on the host."""
+"""`jaxedge bench`: prefill and decode speed of the server's own token loop, timed to the token on the host."""
 
 import dataclasses
 import json

@@ -9,6 +9,7 @@ from jaxedge.errors import CheckpointError, ContextLengthError, JaxedgeError, Re
 
 if TYPE_CHECKING:
     from jaxedge.engine.engine import Engine
+    from jaxedge.engine.events import Reply
     from jaxedge.loading import Model, load
     from jaxedge.model.cache import Cache, new_cache
     from jaxedge.model.steps import Tree, commit, decode, forward, prefill, verify
@@ -20,6 +21,7 @@ __all__ = [
     "Engine",
     "JaxedgeError",
     "Model",
+    "Reply",
     "RequestError",
     "Sampling",
     "Settings",
@@ -36,6 +38,7 @@ __all__ = [
 # Imported on first use, so that the command line can answer, or set JAX up, before JAX is loaded.
 _HOMES = {
     "engine.engine": ("Engine",),
+    "engine.events": ("Reply",),
     "loading": ("Model", "load"),
     "model.cache": ("Cache", "new_cache"),
     "model.steps": ("Tree", "commit", "decode", "forward", "prefill", "verify"),

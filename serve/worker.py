@@ -13,7 +13,7 @@ from jaxedge.engine.events import Done, Event
 
 log = logging.getLogger(__name__)
 
-IDLE_SECONDS = 2.0
+IDLE_SECONDS = 5.0  # longer than most tool calls, so that a working agent does not write its state after every turn
 
 
 class UnavailableError(Exception):

@@ -1,5 +1,7 @@
+import shutil
 from pathlib import Path
 
+import huggingface_hub.constants
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -30,3 +32,25 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("the public data folder is absent")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def tiny_path(tmp_path_factory):
+    """A copy of one of the checkpoints that transformers made, with the parrot's tokenizer."""
+
+    def copy(name):
+        folder = shutil.copytree(DATA / "oracle" / name, tmp_path_factory.mktemp(name) / "model")
+        for file in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+            shutil.copy(DATA / "parrot" / file, folder)
+        return folder
+
+    return copy
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compilation_cache(tmp_path_factory):
+    """Keeps the commands' compiled programs out of the home folder. The hub's downloads stay where they are."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -24,7 +24,6 @@ class Prompt:
     tools: Sequence[Tool] = ()
     thinking: Thinking = "off"
     marks: Sequence[int] = ()  # as in `Request`
-    turn_start: bool = False
 
 
 class Prompter:
@@ -66,14 +65,12 @@ class Prompter:
 
         generation_prompt = max(text.rfind(dialect.assistant_header), 0) if dialect.assistant_header else len(text)
         ids, counts = self._encoder.encode(text, salt, _fork_offsets(text, generation_prompt, conversation, dialect))
-        last_turn = next((message for message in reversed(conversation) if message["role"] != "system"), None)
         return Prompt(
             text=self._encoder.restore(text),
             ids=ids,
             tools=checked_tools,
             thinking=_thinking(text, generation_prompt, dialect),
             marks=tuple(dict.fromkeys(count for count in counts if count)),
-            turn_start=last_turn is not None and is_query(last_turn),
         )
 
     def _refuse_far_too_long(self, text: str, param: str) -> None:

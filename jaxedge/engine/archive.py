@@ -109,12 +109,15 @@ class Archive:
         )
 
     def _evicted(self, prefix: Prefix) -> None:
-        if prefix.odds > PASSED and self._files.backlog <= MAX_BACKLOG and not prefix.archived:
+        """A conversation that is moving on sheds a prefix every turn, and those are not worth the disk's wear."""
+        left_waiting = prefix.odds > PASSED and prefix.used < self._store.clock
+        if left_waiting and not prefix.archived and self._files.backlog <= MAX_BACKLOG:
             self._save(prefix)
 
     def _worth_keeping(self) -> list[Prefix]:
         """The most valuable prefixes that fit the folder together."""
-        kept, sizes = [], {}
+        kept: list[Prefix] = []
+        sizes: dict[str, int] = {}
         for prefix in sorted(self._store.prefixes, key=lambda p: (p.odds > PASSED, p.used, p.length), reverse=True):
             with_it = sizes | self._sizes(prefix)
             if sum(with_it.values()) <= self._files.limit:

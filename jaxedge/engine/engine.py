@@ -95,7 +95,6 @@ class Engine:
             ignore_eos=query.ignore_eos,
             cache_salt=query.cache_salt,
             marks=prompt.marks,
-            turn_start=prompt.turn_start,
         )
         self.generator.check(request)
         return Prepared(query, prompt, request)

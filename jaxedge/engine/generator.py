@@ -1,5 +1,6 @@
 """The token loop: one request at a time, from token ids to token ids."""
 
+import contextlib
 import dataclasses
 import logging
 import time
@@ -34,8 +35,8 @@ class Generator:
     def __init__(self, model: BareModel, settings: Settings | None = None) -> None:
         self.model = model
         self.settings = settings or Settings()
-        self._sizes = plan_sizes(model.config, self.settings, available_bytes())
-        self.ctx = self._sizes.ctx
+        self.sizes = plan_sizes(model.config, self.settings, available_bytes())
+        self.ctx = self.sizes.ctx
         self._running = False
         self._archive: Archive | None = None
         self._files: StateFiles | None = None
@@ -53,7 +54,10 @@ class Generator:
             raise ContextLengthError(
                 f"the prompt has {length} tokens, which leaves no room for a reply in the context of {self.ctx} tokens"
             )
-        prompt = np.array(request.prompt)
+        try:
+            prompt = np.array(request.prompt)
+        except ValueError:  # a ragged list
+            prompt = np.zeros(())
         if prompt.ndim != 1 or prompt.dtype.kind not in "iu" or not 0 <= prompt.min() <= prompt.max() < size:
             raise RequestError(f"the prompt's token ids must be whole numbers from 0 to {size - 1}", "prompt")
         for token in request.sampling.logit_bias or {}:
@@ -78,13 +82,12 @@ class Generator:
             sequence = RunningSequence(
                 self._runner, self.store, self._archive, prompt, request.cache_salt, request.marks, self.settings.reuse
             )
-            try:
+            with contextlib.suppress(GeneratorExit):
                 yield from self._run(request, prompt, sequence, began)
-            except GeneratorExit:
-                pass
             sequence.finish()
         except BaseException:  # a step that fails or is interrupted takes the cache that it was donated with it
             log.warning("a step did not finish, so the stored prefixes are dropped")
+            del self._runner.cache  # there may be no room for two
             self._reset()
             raise
         finally:
@@ -143,12 +146,10 @@ class Generator:
         return Token(chosen, is_stop, logprob, tuple(alternatives)[: request.logprobs])
 
     def _reset(self) -> None:
-        """Starts again from an empty cache and store."""
-        if hasattr(self, "_runner"):
-            del self._runner.cache  # there may be no room for two
-        self._runner = Runner(self.model.weights, self._sizes)
+        """Starts from an empty cache and store."""
+        self._runner = Runner(self.model.weights, self.sizes)
         recurrent = self.model.config.delta_net is not None
-        self.store = PrefixStore(self._runner.pool_size, self._sizes.snapshots, recurrent)
+        self.store = PrefixStore(self._runner.pool_size, self.sizes.snapshots, recurrent)
         if self._files is not None:
             self._archive = Archive(self._files, self._runner, self.store)
 

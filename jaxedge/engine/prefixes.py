@@ -1,6 +1,6 @@
 """The prefix store's bookkeeping: which token sequences are kept, in which pages and slots, and which go first.
 
-A stored prefix owns a share of its KV pages and, in a model with recurrent layers, a snapshot at exactly its last token.
+A stored prefix owns a share of its KV pages and, in a model with recurrent layers, a snapshot at its last token.
 Pages are only ever appended to, by the one sequence that allocated them, so sharing needs no locks or copies beyond the
 partial page at a fork.
 """
@@ -60,11 +60,11 @@ class PrefixStore:
         self.free_slots = list(range(snapshots, 0, -1))
         self.recurrent = recurrent
         self.on_evict: Callable[[Prefix], None] | None = None  # called while the prefix's data is still in place
-        self._clock = 0
+        self.clock = 0  # requests so far
 
     def begin(self, prompt: Tokens, salt: str, marks: Collection[int]) -> Lease:
-        """Finds the longest start of the prompt that is stored, leaving one token to compute, and shares its full pages."""
-        self._clock += 1
+        """Finds the longest stored start of the prompt, leaving one token to compute, and shares its full pages."""
+        self.clock += 1
         shared = self._shared_lengths(prompt, salt)
 
         def usable(prefix: Prefix) -> int:
@@ -80,17 +80,17 @@ class PrefixStore:
         lease = Lease(salt, None, 0, max(shared.values(), default=0))
         if source is not None and usable(source):
             source.resumed += 1
-            source.used = self._clock
+            source.used = self.clock
             lease.source, lease.length = source, usable(source)
             lease.pages = source.pages[: lease.length // PAGE].tolist()
             self.references[lease.pages] += 1
         for prefix in on_path:
-            prefix.used = self._clock
+            prefix.used = self.clock
             prefix.odds = LATEST if prefix.length in marks else FORK if prefix.resumed > 1 else PASSED
         return lease
 
     def grow(self, lease: Lease, length: int) -> None:
-        """Gives the sequence pages for `length` tokens. The pool holds a full context, so eviction always finds them."""
+        """Gives the sequence pages for `length` tokens. The pool holds a full context, so eviction finds enough."""
         needed = -(-length // PAGE) - len(lease.pages)
         if needed <= 0:
             return
@@ -105,13 +105,13 @@ class PrefixStore:
         Returns None if the prefix is stored already, or is worth less than everything that is.
         """
         shared = self._shared_lengths(tokens, lease.salt)
-        turn = self._clock if ends_turn else None
+        turn = self.clock if ends_turn else None
         parent = max((p for p, n in shared.items() if n == p.length), key=lambda p: p.length, default=None)
         if parent is not None and parent.length == len(tokens):
-            parent.odds, parent.used, parent.turn = max(parent.odds, odds), self._clock, turn
+            parent.odds, parent.used, parent.turn = max(parent.odds, odds), self.clock, turn
             return None
         pages = np.array(lease.pages[: -(-len(tokens) // PAGE)], np.int32)
-        prefix = Prefix(tokens, lease.salt, pages, None, parent, odds, self._clock, turn, resumed=int(odds == FORK))
+        prefix = Prefix(tokens, lease.salt, pages, None, parent, odds, self.clock, turn, resumed=int(odds == FORK))
         if len(self.prefixes) >= MAX_PREFIXES or (self.recurrent and not self.free_slots):
             victim = min((p for p in self.prefixes if p.filled), key=self.value, default=None)
             # Taking its parent's place, it would inherit the cost of recomputing that too.
@@ -132,7 +132,7 @@ class PrefixStore:
 
     def value(self, prefix: Prefix) -> float:
         """The tokens that losing it would be expected to cost."""
-        return _gap(prefix) * prefix.odds / (1 + self._clock - prefix.used)
+        return _gap(prefix) * prefix.odds / (1 + self.clock - prefix.used)
 
     def _value_per_page(self, prefix: Prefix) -> tuple[bool, float]:
         freed = int((self.references[prefix.pages] == 1).sum())

@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float32, Int32
@@ -48,7 +47,8 @@ def choose_step(
 def decode_step(weights: Weights, cache: Cache, controls: Controls, history: History) -> tuple[Choice, History, Cache]:
     """Reads the reply's last token and chooses the next."""
     hidden, pending = read_chunk(weights, cache, history.last[None], 1)
-    return *choose_step(weights, hidden[0], controls, history), commit_chains(cache, pending)
+    choice, history = choose_step(weights, hidden[0], controls, history)
+    return choice, history, commit_chains(cache, pending)
 
 
 def programs(weights: Weights, cache: Cache) -> dict[str, tuple[Any, tuple[Any, ...]]]:

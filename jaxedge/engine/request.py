@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -38,8 +39,11 @@ class Sampling:
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, int | float) and low <= value <= high):
+            if value is not None and not (isinstance(value, numbers.Real) and not value < low and value <= high):
                 raise RequestError(f"{name} must be a number from {low} to {high}, not {value!r}", name)
+        for name in ("top_k", "seed"):
+            if not isinstance(getattr(self, name), numbers.Integral | None):
+                raise RequestError(f"{name} must be a whole number, not {getattr(self, name)!r}", name)
         for token, bias in (self.logit_bias or {}).items():
             if not -100 <= bias <= 100:
                 raise RequestError(f"logit_bias must be from -100 to 100, not {bias} (token {token})", "logit_bias")
@@ -60,7 +64,6 @@ class Request:
     ignore_eos: bool = False
     cache_salt: str = ""  # requests share stored prefixes only under the same salt
     marks: Sequence[int] = ()  # lengths of prefixes that later prompts are likely to share, most valuable first
-    turn_start: bool = False  # the prompt ends with a user's message, to which a later turn may rewind
     pause: int = 0  # a prefill chunk ends after this many tokens, so that the rest can be timed
 
 

@@ -5,6 +5,7 @@ The order is: penalties, bias, temperature, top-k, top-p, min-p.
 
 import secrets
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,14 @@ from jaxedge.engine.request import MAX_TOP_LOGPROBS, Sampling
 CANDIDATES = 64  # a larger top-k, or a nucleus that is wider, takes a search for its threshold
 GROUP = 256  # tokens that are reduced together before a search or a draw
 COLDEST = 1e-5  # a lower temperature is greedy
+NEUTRAL = {
+    "temperature": 1,
+    "top_p": 1,
+    "min_p": 0,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "repetition_penalty": 1,
+}
 
 
 class Controls(struct.PyTreeNode):
@@ -65,27 +74,19 @@ def start(
     bias[real_tokens:] = -np.inf
     in_prompt = np.zeros(vocab_size, bool)
     in_prompt[np.asarray(prompt)] = True
-    seed = secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64
+    seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed) % 2**64
 
-    def number(value: float | None, neutral: float) -> np.ndarray:
-        return np.array(neutral if value is None else value, np.float32)
-
-    controls = Controls(
-        temperature=number(sampling.temperature, 1),
-        top_k=np.array(
-            min(sampling.top_k, vocab_size) if sampling.top_k and sampling.top_k > 0 else vocab_size, np.int32
-        ),
-        top_p=number(sampling.top_p, 1),
-        min_p=number(sampling.min_p, 0),
-        presence_penalty=number(sampling.presence_penalty, 0),
-        frequency_penalty=number(sampling.frequency_penalty, 0),
-        repetition_penalty=number(sampling.repetition_penalty, 1),
-        bias=bias,
-        in_prompt=in_prompt,
-        seed=np.array(divmod(seed, 2**32), np.uint32),
-        logprobs=np.array(logprobs),
-    )
-    return controls, History(np.zeros(vocab_size, np.int32), np.array(0, np.int32), np.array(0, np.int32))
+    given = {name: getattr(sampling, name) for name in NEUTRAL}
+    fields: dict[str, Any] = {name: np.float32(NEUTRAL[name] if x is None else x) for name, x in given.items()}
+    fields |= {
+        "top_k": np.int32(min(max(sampling.top_k or 0, 0) or vocab_size, vocab_size)),
+        "bias": bias,
+        "in_prompt": in_prompt,
+        "seed": np.array(divmod(seed, 2**32), np.uint32),
+        "logprobs": np.bool_(logprobs),
+    }
+    empty: tuple[Any, ...] = np.zeros(vocab_size, np.int32), np.int32(0), np.int32(0)
+    return Controls(**fields), History(*empty)
 
 
 @jax.named_scope("sample")

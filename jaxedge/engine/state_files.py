@@ -39,6 +39,7 @@ class StateFiles:
         self.backlog = 0  # bytes waiting to be written
         self._tag = fingerprint.hex()[:16]
         self._sizes: dict[str, int] = {}  # least recently used first
+        self._failing = False
         self._lock = threading.Lock()
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="jaxedge-disk")
         try:
@@ -50,7 +51,7 @@ class StateFiles:
         return f"{self._tag}-{length}-{digest[:32]}.{kind}"
 
     def __contains__(self, name: str) -> bool:
-        return name in self._sizes
+        return name in self._sizes and os.path.exists(self.folder / name)  # the user may empty the folder at any time
 
     def lengths(self) -> set[int]:
         """The prefix lengths at which this model has files."""
@@ -122,6 +123,7 @@ class StateFiles:
             payload = b"" if name in self else safetensors.numpy.save(arrays)
             if not payload or not self._make_room(HEADER.size + len(payload)):
                 return
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             # mkstemp makes the file private. There is no fsync: after a power cut, the digest exposes a torn file.
             descriptor, partial = tempfile.mkstemp(prefix=_PARTIAL, dir=self.folder)
             with os.fdopen(descriptor, "wb") as file:
@@ -130,8 +132,11 @@ class StateFiles:
             os.replace(partial, self.folder / name)
             with self._lock:
                 self._sizes[name] = HEADER.size + len(payload)
+            self._failing = False
         except OSError as error:
-            log.warning("cannot write to %s (%s); that prefix will be recomputed", self.folder, error.strerror)
+            if not self._failing:
+                log.warning("cannot write to %s (%s); unsaved prefixes will be recomputed", self.folder, error.strerror)
+            self._failing = True
             if partial is not None:
                 with contextlib.suppress(OSError):
                     os.unlink(partial)

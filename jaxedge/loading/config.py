@@ -1,4 +1,4 @@
-"""Reads config.json and generation_config.json. Nothing is guessed: a setting that would change the maths is refused."""
+"""Reads config.json and generation_config.json. A setting whose maths is not implemented is refused."""
 
 import math
 from dataclasses import dataclass
@@ -156,7 +156,7 @@ def _rotary(fields: _Fields, head_dim: int, qwen: bool) -> Rotary:
         if fast <= slow:
             raise rope.fault("high_freq_factor", "greater than low_freq_factor")
         return Rotary(dims, theta, scaling, factor, original, slow, fast)
-    if rope.get("mscale") and rope.get("mscale_all_dim") or not rope.flag("truncate", True):
+    if (rope.get("mscale") and rope.get("mscale_all_dim")) or not rope.flag("truncate", True):
         raise CheckpointError(f"{fields.path}: YaRN with mscale, or without truncate, is not supported")
     amplitude = rope.number("attention_factor", 0.1 * math.log(max(factor, 1)) + 1)
     return Rotary(

@@ -55,7 +55,7 @@ def _matrix(seed: int, structure: jax.tree_util.PyTreeDef, shapes: tuple, calibr
 
 
 def _uniform(seed: int, shape: tuple[int, ...]) -> Array:
-    return _bits(seed, shape).astype(jnp.float32) / 2**31 - 1
+    return _bits(seed, shape).astype(jnp.float32) / 2.0**31 - 1
 
 
 def _bits(seed: int, shape: tuple[int, ...]) -> UInt32[Array, "..."]:

@@ -1,6 +1,6 @@
 """Everything static about a model: its architecture, and how it is computed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from jaxedge.model.rotary import Rotary
@@ -43,6 +43,6 @@ class Config:
     qk_norm: bool
     zero_centred_norms: bool
 
-    backend: Backend = Backend()
+    backend: Backend = field(default_factory=Backend)
     activations: Activations = "32"
     kv_cache: KVType = "float32"

@@ -113,7 +113,7 @@ class GatedDeltaNet(Block):
 
 
 class DecoderLayer(Block):
-    """Takes and returns the residual stream as a sum of two terms, which lets each addition share a pass with a norm."""
+    """Takes and returns the residual stream as a sum of two terms, so that each addition shares a pass with a norm."""
 
     @nn.compact
     def __call__(

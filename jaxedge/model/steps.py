@@ -1,4 +1,4 @@
-"""The public steps, each on one sequence. Those that return a cache donate the one they were given, except `forward`."""
+"""The public steps, each on one sequence. `prefill`, `decode` and `commit` donate the cache that they are given."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ from jaxedge.errors import ContextLengthError, JaxedgeError
 from jaxedge.model.cache import Cache, Pending, commit_chains, commit_path
 from jaxedge.model.config import Config
 from jaxedge.model.trunk import Weights, run_pass, unembed
-from jaxedge.ops import Rows
+from jaxedge.ops import Backend, Rows
 
 Ids = ArrayLike | list[int] | tuple[int, ...]
 
@@ -29,7 +29,7 @@ class Tree(struct.PyTreeNode):
 
 def chunk_sizes(config: Config) -> tuple[int, ...]:
     """The lengths that prefill is compiled for. The CPU's kernels skip padding row by row, so they need few."""
-    return (32, 256) if config.backend.name == "cpu" else (16, 64, 128, 256, 512)
+    return {"cpu": (32, 256), "gpu": (16, 64, 128, 256, 512)}.get(config.backend.name, (16, 64, 256))
 
 
 def pad_chunk(config: Config, tokens: np.ndarray | Array) -> np.ndarray | Array:
@@ -47,7 +47,7 @@ def read_chunk(
 
 
 def forward(weights: Weights, cache: Cache, tokens: Ids) -> tuple[Float32[Array, "T V"], Cache]:
-    """The logits after each token, and a new cache. It is pure: jit, vmap and grad all work, and `cache` stays valid."""
+    """The logits after each token, and a new cache. jit, vmap and grad all work, and `cache` stays valid."""
     ids = _token_ids(weights, tokens, ndim=1)
     _check_room(cache, len(ids), weights)
     return _forward(weights, cache, ids)
@@ -131,6 +131,10 @@ def _logits(weights: Weights, cache: Cache, hidden: Float32[Array, "T D"]) -> Fl
     return jnp.where(cache.lengths[0] <= cache.capacity, unembed(weights, hidden), jnp.nan)
 
 
+def _architecture(config: Config) -> Config:
+    return dataclasses.replace(config, backend=Backend(), activations="32", kv_cache="float32")
+
+
 def _known(array: Array) -> np.ndarray | None:
     return None if isinstance(array, jax.core.Tracer) else np.asarray(array)
 
@@ -142,7 +146,7 @@ def _integers(value: Ids, name: str, ndim: int) -> np.ndarray | Array:
     if array.ndim != ndim or array.size == 0 or not jnp.issubdtype(array.dtype, jnp.integer):
         wanted = "one or more integers in a flat sequence" if ndim else "one integer"
         raise JaxedgeError(f"{name} must be {wanted}, not {array.dtype}{list(array.shape)}")
-    return array.astype(np.int32) if traced else array.clip(max=2**31 - 1).astype(np.int32)
+    return array.astype(np.int32) if traced else array.astype(np.int64).clip(-(2**31), 2**31 - 1).astype(np.int32)
 
 
 def _token_ids(weights: Weights, tokens: Ids, ndim: int) -> np.ndarray | Array:
@@ -154,7 +158,7 @@ def _token_ids(weights: Weights, tokens: Ids, ndim: int) -> np.ndarray | Array:
 
 def _check_room(cache: Cache, count: int, weights: Weights | None = None) -> int | None:
     """Raises before anything is donated. Returns the cache's length, unless that is being traced."""
-    if weights is not None and dataclasses.replace(cache.config, kv_cache=weights.config.kv_cache) != weights.config:
+    if weights is not None and _architecture(cache.config) != _architecture(weights.config):
         raise JaxedgeError("this cache was made for another model; use new_cache(weights.config, capacity)")
     if isinstance(cache.lengths, jax.core.Tracer):
         return None

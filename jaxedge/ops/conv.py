@@ -6,7 +6,7 @@ from jax import Array
 from jaxtyping import Float32
 
 from jaxedge.ops.backend import Op
-from jaxedge.ops.rows import Path, Rows, after
+from jaxedge.ops.rows import Path, Rows, after, read_slots
 
 
 @Op
@@ -16,7 +16,7 @@ def conv(
     """silu(Σ taps ⊙ window). A row's window ends with itself, and runs back through its ancestors into the history."""
     batch, size, _ = x.shape
     past = history.shape[1]
-    inputs = jnp.concatenate([history[rows.slots], x], axis=1)
+    inputs = jnp.concatenate([read_slots(history, rows.slots), x], axis=1)
     if rows.is_chain:
         windows = [inputs[:, tap : tap + size] for tap in range(past + 1)]
     else:
@@ -36,5 +36,5 @@ def conv_commit(
     past = history.shape[1]
     steps = path.counts[:, None] + jnp.arange(-past, 0)[None]  # negative ones are still in the history
     last = path.replace(rows=jnp.take_along_axis(path.rows, jnp.maximum(steps, 0), axis=1, mode="clip"))
-    old = history[path.sources[:, None], jnp.minimum(steps + past, past - 1)]
+    old = path.replace(rows=steps + past).gather(read_slots(history, path.sources))
     return path.store(history, after(jnp.where(steps[:, :, None] < 0, old, last.gather(x)), anchor))

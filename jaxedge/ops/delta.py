@@ -14,7 +14,7 @@ from jax import Array
 from jaxtyping import Bool, Float32
 
 from jaxedge.ops.backend import Op
-from jaxedge.ops.rows import Path, Rows, after
+from jaxedge.ops.rows import Path, Rows, after, read_slots
 
 BLOCK = 64  # rows of a chain that are solved together
 
@@ -68,7 +68,7 @@ def delta_rule(
     batch, size, heads, _ = v.shape
     inputs = (_per_value_head(q, heads), _per_value_head(k, heads), v, gates.beta, gates.log_decay)
     if size <= BLOCK or not rows.is_chain:
-        outputs, deltas = _block(state[rows.slots], rows.ancestors, *inputs)
+        outputs, deltas = _block(read_slots(state, rows.slots), rows.ancestors, *inputs)
     else:
 
         def step(start: Array, block: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
@@ -79,7 +79,7 @@ def delta_rule(
             x = jnp.pad(x, [(0, 0), (0, -size % BLOCK)] + [(0, 0)] * (x.ndim - 2))
             return x.reshape(batch, -1, BLOCK, *x.shape[2:]).swapaxes(0, 1)
 
-        _, results = jax.lax.scan(step, state[rows.slots], tuple(map(cut, inputs)))
+        _, results = jax.lax.scan(step, read_slots(state, rows.slots), tuple(map(cut, inputs)))
         outputs, deltas = (x.swapaxes(0, 1).reshape(batch, -1, *x.shape[3:])[:, :size] for x in results)
     return outputs, DeltaUpdate(k, after(deltas, outputs), gates.log_decay)
 
@@ -90,7 +90,7 @@ def delta_commit(state: Float32[Array, "S H Dk Dv"], update: DeltaUpdate, path: 
     keys = _per_value_head(path.gather(update.keys), state.shape[1])
     deltas = jnp.where(path.mask[:, :, None, None], path.gather(update.deltas), 0.0)
     log_decay = jnp.where(path.mask[:, :, None], path.gather(update.log_decay), 0.0)
-    return path.store(state, _advance(state[path.sources], keys, deltas, log_decay))
+    return path.store(state, _advance(read_slots(state, path.sources), keys, deltas, log_decay))
 
 
 def _per_value_head(x: Float32[Array, "B T G Dk"], heads: int) -> Float32[Array, "B T H Dk"]:

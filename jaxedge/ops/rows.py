@@ -1,8 +1,9 @@
 """How the rows of a pass relate to each other and to the cache."""
 
+import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Bool, Float, Int32
 
 
@@ -65,6 +66,20 @@ class Path(struct.PyTreeNode):
 
     def store(self, state: Float[Array, "S ..."], new: Float[Array, "B ..."]) -> Float[Array, "S ..."]:
         return state.at[self.targets].set(new, mode="drop", wrap_negative_indices=False)
+
+
+@jax.custom_jvp
+def read_slots(state: Float[Array, "S ..."], slots: Int32[Array, " B"]) -> Float[Array, "B ..."]:
+    """`state[slots]`, read once. XLA would repeat the read inside later fusions, then copy the buffer to write it."""
+
+    def in_a_loop() -> Array:  # the CPU's fusion looks through a barrier, but not into a loop of unknown length
+        first = -jnp.isnan(state[(0,) * state.ndim]).astype(jnp.int32)
+        return lax.fori_loop(first, 1, lambda i, _: state[slots + i], jnp.zeros_like(state[slots]))
+
+    return lax.platform_dependent(cpu=in_a_loop, default=lambda: lax.optimization_barrier(state[slots]))
+
+
+read_slots.defjvps(lambda tangent, _, state, slots: tangent[slots], None)
 
 
 def after(x: Array, anchor: Float[Array, "..."]) -> Array:

@@ -203,9 +203,6 @@ def test_marks_are_where_prompts_part(prompter):
     assert prompt.text == last + "<think>\n\n</think>\n\n"
     assert first.endswith("C<|im_end|>\n" + OPENING)
     assert head.endswith("S<|im_end|>\n")
-    assert not prompt.turn_start
-    assert prompter.chat(messages[:4]).turn_start
-    assert not prompter.chat([*messages[:5], user("<tool_response>x</tool_response>")]).turn_start
 
 
 def test_without_a_think_block_the_mark_is_before_the_generation_prompt():

@@ -10,7 +10,6 @@ from concurrent.futures import Future
 
 from jaxedge.serve.app import listening
 from jaxedge.serve.worker import Worker
-
 from tests.chat.scripted import user
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

@@ -6,10 +6,10 @@ import openai
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jaxedge.serve.openai_requests import ChatBody, CompletionBody
-from jaxedge.serve.transport import MAX_BODY_BYTES
 
 from jaxedge import Sampling
+from jaxedge.serve.openai_requests import ChatBody, CompletionBody
+from jaxedge.serve.transport import MAX_BODY_BYTES
 from tests.chat.scripted import TOOLS, call, parrot_tokenizer, scripted_engine, user
 from tests.serve.harness import CHAT, COMPLETIONS, HI, merged, serving
 
@@ -61,7 +61,7 @@ def test_options_reach_the_token_loop(server):
     server.post(CHAT, HI | sampling | others | {"ignore_eos": True, "cache_salt": "s"})
     (request,) = server.generator.requests
     assert request.sampling == Sampling(**sampling, frequency_penalty=-1, repetition_penalty=1.1, logit_bias={5: -100})
-    assert (request.max_tokens, request.ignore_eos, request.cache_salt, request.turn_start) == (9, True, "s", True)
+    assert (request.max_tokens, request.ignore_eos, request.cache_salt) == (9, True, "s")
     assert request.marks == (len(request.prompt) - 4,)
 
 

@@ -9,10 +9,9 @@ import time
 from importlib import metadata
 from types import SimpleNamespace
 
+from jaxedge.engine.generator import Generator
 from jaxedge.serve.openai_requests import ChatBody
 from jaxedge.serve.openai_routes import prepare
-
-from jaxedge.engine.generator import Generator
 from tests.chat.qwen import qwen_tokenizer, replay_requests
 from tests.chat.scripted import scripted_engine
 

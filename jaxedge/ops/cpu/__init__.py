@@ -31,7 +31,9 @@ def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def checked(backend: Backend, *arrays: Any, **options: Any) -> Any:
         leaves = jax.tree.leaves(arrays, is_leaf=lambda x: isinstance(x, Weight))
-        if any(not isinstance(x, Weight) and x.dtype not in ("float32", "int32", "bool", "uint16", "uint8") for x in leaves):
+        if any(
+            not isinstance(x, Weight) and x.dtype not in ("float32", "int32", "bool", "uint16", "uint8") for x in leaves
+        ):
             return NotImplemented
         return function(functools.partial(library.call, backend.target, function.__name__), *arrays, **options)
 
@@ -125,7 +127,9 @@ def kv_commit(call: Call, pool: KVPages, own: KVRows, rows: Array, pages: Array,
 
 
 @_kernel
-def matmul(call: Call, x: Array, weights: tuple[Weight, ...], live: Array, *, activations: Activations) -> tuple[Array, ...]:
+def matmul(
+    call: Call, x: Array, weights: tuple[Weight, ...], live: Array, *, activations: Activations
+) -> tuple[Array, ...]:
     roundings = [rounding_for(weight, activations) for weight in weights]
     operands = [_operands(weight, x.shape[1]) for weight in weights]
     if len(weights) <= MAX_WEIGHTS and all(operands) and all(rounding in ROUNDINGS for rounding in roundings):

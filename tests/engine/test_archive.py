@@ -1,0 +1,164 @@
+"""The store on disk."""
+
+import errno
+import os
+import shutil
+import stat
+
+import pytest
+
+import jaxedge
+from jaxedge import JaxedgeError, Settings
+from jaxedge.engine import state_files
+from jaxedge.engine.generator import Generator
+from tests.conftest import DATA
+from tests.engine.conftest import CTX
+from tests.engine.running import assert_same_reply, cached, noise, run
+
+PROMPT = noise(600)
+NEXT = PROMPT + noise(30, 1)
+
+
+def start(model, folder, **options):
+    return Generator(model, Settings(ctx=CTX, cache_dir=folder, **options))
+
+
+@pytest.fixture
+def saved(model, tmp_path):
+    generator = start(model, tmp_path / "new" / "cache")
+    run(generator, PROMPT)
+    assert not any(generator.settings.cache_dir.iterdir()), "a request wrote to the disk"
+    generator.close()
+    return generator.settings.cache_dir
+
+
+def test_a_restart_keeps_the_prompt_privately(model, cold, saved):
+    assert cached(start(model, saved), cold, NEXT, cache_salt="other") == 0
+    assert cached(start(model, saved), cold, NEXT) == 600
+    assert {stat.S_IMODE(path.stat().st_mode) for path in saved.iterdir()} == {0o600}
+    assert stat.S_IMODE(saved.stat().st_mode) == 0o700
+    assert len(list(saved.glob("*.block"))) == 2  # shared by all the prefixes
+
+
+def test_idle_time_saves_without_a_clean_exit(model, cold, tmp_path):
+    generator = start(model, tmp_path)
+    run(generator, PROMPT)
+    while generator.idle():
+        pass
+    generator._files.wait()
+    assert cached(start(model, tmp_path), cold, NEXT) == 600
+
+
+def test_an_evicted_conversation_comes_back_from_the_disk(model, cold, tmp_path):
+    generator = start(model, tmp_path, cache_memory=50_000)
+    run(generator, PROMPT)
+    for seed in range(2, 6):
+        run(generator, noise(1000, seed))
+    generator._files.wait()
+    assert all(prefix.tokens[:9].tolist() != PROMPT[:9] for prefix in generator.store.prefixes)
+    assert cached(generator, cold, NEXT) == 600
+
+
+def test_superseded_turns_are_not_written(hybrid, tmp_path):
+    generator = start(hybrid, tmp_path, cache_memory=50_000)
+    for end in range(50, 1000, 50):
+        run(generator, noise(1000)[:end] + noise(4, 9), marks=[end])
+    generator._files.wait()
+    assert not list(tmp_path.glob("*.end"))
+
+
+DAMAGE = {
+    "is corrupt": lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:],
+    "is corrupt;": lambda data: data[: len(data) // 2],
+    "is corrupt; ": lambda data: b"",
+    "format version 2": lambda data: data[:8] + b"\2" + data[9:],
+    "other weights": lambda data: data[:12] + bytes(32) + data[44:],
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+@pytest.mark.parametrize("pattern", ["*-512-*.block", "*.end"])
+def test_a_damaged_file_is_reported_and_recomputed(model, cold, saved, caplog, message, pattern):
+    for path in saved.glob(pattern):
+        path.write_bytes(DAMAGE[message](path.read_bytes()))
+    assert cached(start(model, saved), cold, NEXT) <= 512
+    assert message in caplog.text
+
+
+def test_a_file_under_another_files_name_is_refused(model, cold, saved, caplog):
+    shutil.copy(*saved.glob("*-512-*.block"), *saved.glob("*-256-*.block"))
+    assert cached(start(model, saved), cold, NEXT) == 0
+    assert "is corrupt" in caplog.text
+
+
+def test_files_deleted_under_a_running_server(model, cold, saved):
+    generator = start(model, saved)
+    shutil.rmtree(saved)
+    assert cached(generator, cold, NEXT) == 0
+    generator.close()
+    assert cached(start(model, saved), cold, NEXT) == len(NEXT) - 1
+
+
+@pytest.mark.parametrize("change", ["one weight", "kv type"])
+def test_other_weights_or_formats_are_refused(hybrid, tiny_path, tmp_path, caplog, change):
+    generator = start(jaxedge.load(tiny_path("tied")), tmp_path)
+    run(generator, PROMPT)
+    generator.close()
+    folder = tiny_path("tied")
+    if change == "one weight":
+        data = bytearray((folder / "model.safetensors").read_bytes())
+        data[-5000] ^= 1
+        (folder / "model.safetensors").write_bytes(data)
+    other = jaxedge.load(folder, kv_cache="fp8" if change == "kv type" else None)
+    assert run(start(other, tmp_path), NEXT)[1].cache_n == 0
+    assert "other weights or settings" in caplog.text
+
+
+def test_a_full_disk_is_reported_and_leaves_nothing_behind(model, cold, tmp_path, monkeypatch, caplog):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    generator = start(model, tmp_path)
+    run(generator, PROMPT)
+    monkeypatch.setattr(state_files.os, "replace", full)
+    generator.close()
+    assert "No space left" in caplog.text
+    assert not any(tmp_path.iterdir())
+    assert cached(generator, cold, NEXT) == 600
+
+
+def test_an_interrupted_write_is_cleared_and_other_files_are_left(model, tmp_path, caplog):
+    (tmp_path / ".jaxedge-partial-x").write_bytes(b"half")
+    (tmp_path / "notes.block").write_bytes(bytes(1000))
+    start(model, tmp_path, cache_dir_size=10)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.block"]
+    assert "interrupted" in caplog.text
+
+
+def test_the_size_limit_keeps_the_newest(model, cold, tmp_path):
+    for seed in range(4):
+        generator = start(model, tmp_path, cache_dir_size=170_000)
+        run(generator, noise(600, seed))
+        generator.close()
+        assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 170_000
+    assert [cached(start(model, tmp_path), cold, [*noise(600, seed), 1]) for seed in (0, 3)] == [0, 600]
+
+
+def test_unusable_folders_are_named(hybrid, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(JaxedgeError, match=r"cannot use .*file as the cache folder"):
+        start(hybrid, tmp_path / "file")
+    tmp_path.chmod(0o777)
+    with pytest.raises(JaxedgeError, match="others must not"):
+        start(hybrid, tmp_path)
+
+
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+def test_format_version_1_still_opens(tiny_path, tmp_path, backend):
+    """Never regenerate this fixture: it stands for what users have stored."""
+    model, prompt = jaxedge.load(tiny_path("tied"), exact=True, backend=backend), [n * n % 487 for n in range(310)]
+    folder = shutil.copytree(DATA / "cache-v1", tmp_path / "cache")
+    folder.chmod(0o700)
+    tokens, timings = run(start(model, folder), prompt)
+    assert timings.cache_n == 300
+    assert_same_reply(tokens, run(start(model, tmp_path / "empty"), prompt)[0])

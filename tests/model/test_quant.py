@@ -1,0 +1,52 @@
+"""The number formats against ml_dtypes, and the NVFP4 recipe against its definition."""
+
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+
+from jaxedge.quant import Fp8Weight, Nvfp4Weight, as_weight, numbers
+from jaxedge.quant.layouts import TILES
+
+E2M1, E4M3 = ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn
+MATRIX = np.random.default_rng(0).standard_t(3, (45, 64)).astype(np.float32)
+
+
+def test_e2m1_rounds_ties_to_even_and_saturates():
+    ties = np.array([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 100], np.float32)
+    assert numbers.decode_e2m1(numbers.encode_e2m1(ties)).tolist() == [0, 1, 1, 2, 2, 4, 4, 6]
+    values = np.linspace(-6, 6, 769, dtype=np.float32)
+    np.testing.assert_array_equal(numbers.encode_e2m1(values), values.astype(E2M1).view(np.uint8))
+    codes = np.arange(16, dtype=np.uint8)
+    np.testing.assert_array_equal(numbers.decode_e2m1(codes), codes.view(E2M1).astype(np.float32))
+
+
+def test_e4m3_saturates_and_keeps_subnormals():
+    values = jnp.array([1e9, -500, 2**-9, 3 * 2**-9, 17, 19])
+    assert numbers.decode_e4m3(numbers.encode_e4m3(values)).tolist() == [448, -448, 2**-9, 3 * 2**-9, 16, 20]
+
+
+def test_nvfp4_follows_the_recipe_and_the_checkpoints_nibble_order():
+    weight, blocks = Nvfp4Weight.encode(MATRIX), MATRIX.reshape(45, 4, 16)
+    global_scale = np.abs(MATRIX).max() / np.float32(2688)
+    scales = (np.abs(blocks).max(axis=2) / (6 * global_scale)).astype(E4M3)
+    step = scales.astype(np.float32)[:, :, None] * global_scale
+    codes = np.clip(blocks / step, -6, 6).astype(E2M1)
+    nibbles = codes.view(np.uint8).reshape(45, 64)
+    np.testing.assert_array_equal(weight.scales, scales.view(np.uint8))
+    np.testing.assert_array_equal(weight.codes, nibbles[:, 0::2] | nibbles[:, 1::2] << 4)
+    np.testing.assert_allclose(weight.dequantize(), (codes.astype(np.float32) * step).reshape(45, 64), rtol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [Nvfp4Weight, Fp8Weight])
+def test_zeros_stay_zeros(kind):
+    assert not np.any(kind.encode(np.zeros((3, 32), np.float32)).dequantize())
+
+
+@pytest.mark.parametrize("layout", TILES)
+@pytest.mark.parametrize("encode", [Nvfp4Weight.encode, Fp8Weight.encode, lambda m: as_weight(m.astype(jnp.bfloat16))])
+def test_layouts_hold_the_same_matrix(encode, layout):
+    weight = encode(jnp.array(MATRIX[:, :37]))
+    packed, ids = weight.repack(layout), jnp.array([44, 0, 32, 44])
+    np.testing.assert_array_equal(packed.dequantize(), weight.dequantize())
+    np.testing.assert_array_equal(packed.take(ids).dequantize(), weight.dequantize()[ids])

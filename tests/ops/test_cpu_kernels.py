@@ -1,0 +1,199 @@
+"""Each CPU kernel against its XLA twin, on ragged shapes, for every instruction set that runs here."""
+
+import functools
+import threading
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+
+from jaxedge import JaxedgeError, ops
+from jaxedge.ops import Backend, Gates, KVPages, KVRows, Path, Rows
+from jaxedge.ops.cpu import library
+from jaxedge.ops.memory import zeros
+from jaxedge.quant import DenseWeight, Fp8Weight, Nvfp4Weight
+from tests.ops import emulated
+
+try:
+    NATIVE = library.instruction_sets()
+except JaxedgeError as error:
+    pytest.skip(str(error), allow_module_level=True)
+
+
+@pytest.fixture(scope="module")
+def backends(tmp_path_factory):
+    """All are tried in each test, so that they share the twin's compile."""
+    native = [Backend("cpu", name, "cpu") for name in NATIVE]
+    if not emulated.is_available():
+        yield native
+        return
+    with emulated.start(tmp_path_factory.mktemp("emulated")) as process, pytest.MonkeyPatch.context() as patch:
+        real, foreign = library.call, functools.partial(emulated.call, process)
+        patch.setattr(
+            library, "call", lambda name, *a, **k: (foreign if name == emulated.NAME else real)(name, *a, **k)
+        )
+        yield [*native, Backend("cpu", emulated.NAME, "cpu")]
+
+
+def test_the_other_processor_family_is_covered(backends):
+    if not emulated.is_available():
+        pytest.skip(f"needs {emulated.COMPILER} and {emulated.QEMU}")
+    assert {"avx2", "neon"} <= {backend.target for backend in backends}
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+def check(backends, op, *args, live=None, tolerance=2e-5, **options):
+    """`live` masks the leading axes of each result: padding rows need only be finite."""
+    expected = jax.tree.leaves(op(Backend(), *args, **options))
+    for backend in backends:
+        run = functools.partial(op, backend, **options)
+        assert any(name in str(jax.make_jaxpr(run)(*args)) for name in ("ffi_call", "pure_callback")), "no kernel ran"
+        for got, want in zip(jax.tree.leaves(run(*args)), expected, strict=True):
+            got, want = np.asarray(got, np.float32), np.asarray(want, np.float32)
+            assert np.isfinite(got).all(), backend.target
+            got, want = (got, want) if live is None else (got[live], want[live])
+            np.testing.assert_allclose(got, want, atol=tolerance * np.abs(want).max(), rtol=0, err_msg=backend.target)
+
+
+def e4m3_codes(rng, shape):
+    codes = rng.integers(0, 256, shape, np.uint8)
+    return np.where(codes & 0x7F == 0x7F, 1, codes).astype(np.uint8)
+
+
+def every_format(n, k):
+    """Random bits, so that subnormals and every code occur."""
+    rng, blocks, scale = np.random.default_rng(n), -(-k // 16), np.float32(0.01)
+    fp4 = rng.integers(0, 256, (n, blocks * 8), np.uint8), e4m3_codes(rng, (n, blocks)) & 0x7F
+
+    def fp8(block):
+        scales = rng.uniform(0.5, 2, (-(-n // block[0]), -(-k // block[1]))).astype(np.float32)
+        return Fp8Weight((n, k), "rows", e4m3_codes(rng, (n, k)), scales, block)
+
+    dense = DenseWeight((n, k), "rows", normal(n, k).astype(ml_dtypes.bfloat16))
+    weights = (Nvfp4Weight((n, k), "rows", *fp4, scale, scale), dense, fp8((1, k)), fp8((n, k)), fp8((16, 32)))
+    return jax.jit(lambda: tuple(weight.repack("cpu") for weight in weights))()
+
+
+@pytest.mark.parametrize("activations", ["32", "16", "int8", "fp8", "nvfp4"])
+def test_matmul(backends, activations):
+    weights = every_format(75, 117)
+    for live in (1, 2, 3, 5, 7, 12, 16, 17, 29, 35):
+        x = normal(35, 117)
+        x[0, 16:32] = 0
+        check(backends, ops.matmul, x, weights, np.int32(live), live=slice(live), activations=activations)
+
+
+@pytest.mark.parametrize(("n", "k"), [(1, 1), (640, 256)])
+def test_matmul_at_other_sizes(backends, n, k):
+    check(backends, ops.matmul, normal(20, k), every_format(n, k), np.int32(20), activations="int8")
+
+
+def test_a_rows_product_does_not_depend_on_its_neighbours(backends):
+    x, weights = normal(35, 117), every_format(75, 117)
+    for backend in backends:
+        alone, together = (ops.matmul(backend, x, weights, np.int32(n), activations="int8") for n in (1, 35))
+        for a, b in zip(alone[:2], together[:2], strict=True):
+            np.testing.assert_array_equal(np.asarray(a)[0], np.asarray(b)[0])
+
+
+def test_pointwise(backends):
+    x, y = normal(2, 50, 3, 37), 30 * normal(2, 50, 3, 37)[::-1]
+    check(backends, ops.norm, x, normal(37), eps=1e-2, offset=1.0)
+    check(backends, ops.add_norm, x, y, normal(37), eps=1e-6, offset=0.0)
+    check(backends, ops.swiglu, y, x, tolerance=1e-6)
+    check(backends, ops.rotate, x, normal(2, 50, 17), normal(2, 50, 17)[::-1])
+    for backend in backends:
+        assert not np.any(zeros(backend, shape=(3, 70001), dtype=jnp.uint16))
+
+
+def make_rows(size, counts, tree):
+    slots, counts = ints(2, 0), ints(*counts)
+    live = np.arange(size)[None] < counts[:, None]
+    if not tree:
+        return Rows.chains(slots, counts, size), live
+    return jax.jit(Rows.trees)(
+        slots, counts, np.random.default_rng(size).integers(-1, np.arange(size), (2, size), np.int32)
+    ), live
+
+
+ROWS = [(1, (1, 1), False), (150, (150, 67), False), (21, (21, 2), True)]
+
+
+@pytest.mark.parametrize(("size", "counts", "tree"), ROWS)
+@pytest.mark.parametrize(("groups", "heads", "dk", "dv"), [(2, 6, 10, 23), (1, 2, 128, 128)])
+def test_conv_and_delta_rule(backends, size, counts, tree, groups, heads, dk, dv):
+    rows, live = make_rows(size, counts, tree)
+    channels = 2 * groups * dk + heads * dv
+    x, history, state = normal(2, size, channels), normal(4, 3, channels), normal(4, heads, dk, dv)
+    gates = Gates(3 * normal(2, size, heads), normal(2, size, heads)[::-1], normal(heads) - 2, normal(heads))
+    check(backends, ops.conv, x, history, normal(4, channels), rows, live=live)
+    check(backends, ops.delta_rule, x, gates, state, rows, live=live)
+
+    _, update = ops.delta_rule(Backend(), x, gates, state, rows)
+    steps = np.random.default_rng(0).integers(0, size, (2, size), np.int32)
+    for lengths, targets in [((size, min(size, 2)), (2, 0)), ((0, 1), (3, -1))]:
+        path = Path(steps, ints(*lengths), rows.slots, ints(*targets))
+        check(backends, ops.conv_commit, history, x, path, x)
+        check(backends, ops.delta_commit, state, update, path)
+
+
+def make_pool(groups, width, kv):
+    rng, shape = np.random.default_rng(width), (40, groups, 64, width)
+    dtype, bits = {
+        "32": (np.float32,) * 2,
+        "16": (ml_dtypes.bfloat16, np.uint16),
+        "8": (ml_dtypes.float8_e4m3fn, np.uint8),
+    }[kv]
+    return KVPages(*(rng.standard_normal(shape).astype(dtype).view(bits) for _ in range(2)))
+
+
+@pytest.mark.parametrize(("size", "counts", "tree"), ROWS)
+@pytest.mark.parametrize(
+    ("heads", "groups", "width", "kv"), [(8, 2, 256, "16"), (6, 1, 64, "8"), (9, 3, 20, "8"), (2, 2, 16, "32")]
+)
+def test_attention(backends, size, counts, tree, heads, groups, width, kv):
+    rows, live = make_rows(size, counts, tree)
+    pool, table = make_pool(groups, width, kv), np.random.default_rng(0).integers(0, 40, (3, 20), np.int32)
+    q, k = 2 * normal(2, size, heads, width), normal(2, size, groups, width)
+    for lengths in (ints(0, 9, 1100), ints(64, 9, 3)):
+        check(backends, ops.attention, q, k, k[::-1], pool, table, lengths, rows, live=live)
+
+
+def test_kv_commit(backends):
+    pool = make_pool(3, 20, "16")
+    own = KVRows(*(x[:2, :, :5].swapaxes(1, 2) for x in (pool.values, pool.keys)))
+    places = ints([4, 0, 2], [1, 1, 3]), ints([7, 39, -1], [0, 0, -1]), ints([63, 0, 1], [5, 6, 7])
+    check(backends, ops.kv_commit, pool, own, *places, tolerance=0)
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+def test_results_do_not_depend_on_threads_or_concurrent_callers(threads):
+    backend, x, weights = Backend("cpu", NATIVE[0], "cpu"), normal(20, 256), every_format(640, 256)
+    expected, results = ops.matmul(backend, x, weights, np.int32(20), activations="int8"), []
+
+    def repeat():
+        results.extend(
+            jax.device_get(ops.matmul(backend, x, weights, np.int32(20), activations="int8")) for _ in range(30)
+        )
+
+    jax.block_until_ready(expected)
+    library.set_threads(threads)
+    try:
+        callers = [threading.Thread(target=repeat) for _ in range(3)]
+        for caller in callers:
+            caller.start()
+        for caller in callers:
+            caller.join()
+    finally:
+        library.set_threads(library.default_threads())
+    assert len(results) == 90
+    assert all(np.array_equal(result, expected) for result in results)
