@@ -3,6 +3,7 @@
 python -m evals.versus_llama CONFIG_FOLDER LLAMA_BIN_FOLDER    # needs the `gguf` package
 """
 
+import dataclasses
 import json
 import statistics
 import subprocess
@@ -36,10 +37,14 @@ def compare(
     depth: int = 0,
     rounds: int = 3,
     threads: int = default_threads(),
+    instruction_set: Annotated[str | None, typer.Option(help="To match a peer built for an older processor.")] = None,
 ) -> None:
     """Print the median speeds and their ratios. llama.cpp gets the better of flash attention on and off."""
     flags = EngineFlags(ctx=depth + prompt + generate + 1, quantize="nvfp4", no_reuse=True, threads=threads)
-    generator = Generator(load_random(model, **flags.prepare()), flags.settings())
+    loading = flags.prepare()
+    if instruction_set is not None:
+        loading["backend"] = dataclasses.replace(loading["backend"], target=instruction_set)
+    generator = Generator(load_random(model, **loading), flags.settings())
     ours, theirs = [], []
     with tempfile.TemporaryDirectory() as folder:
         gguf = gguf or Path(folder, "peer.gguf")

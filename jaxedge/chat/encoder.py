@@ -1,5 +1,6 @@
 """Tokenizing a rendered conversation: control tokens come only from the template, and no turn is tokenized twice."""
 
+import functools
 import re
 import secrets
 import threading
@@ -35,6 +36,7 @@ class Encoder:
         self._stand_in = re.compile(self._nonce + "[0-9]{6}")
         # A template could complete these, as Qwen's would with `<parameter=` + name + `>`.
         self._almost_controls = tuple(text[:-1] for text in tokenizer.controls if len(text) > 2)
+        self._protect_key = functools.lru_cache(256, typed=True)(self.protect)  # the same few, thousands of times
         self._cache: OrderedDict[tuple[str, str], array[int]] = OrderedDict()
         self._cache_size = 0
         self._lock = threading.Lock()
@@ -45,10 +47,10 @@ class Encoder:
             if self._control.search(value):
                 value = self._control.sub(lambda match: self._stand_ins[match[0]], value)
             return value + self._stand_ins[""] if value.endswith(self._almost_controls) else value
-        if isinstance(value, dict | Mapping):
-            return {self.protect(key): self.protect(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return [self.protect(item) for item in value]
+        if isinstance(value, (dict, Mapping)):
+            return {self._protect_key(key): self.protect(item) for key, item in value.items()}
         return value
 
     def restore(self, text: str) -> str:

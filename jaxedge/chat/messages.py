@@ -44,7 +44,7 @@ def is_query(message: Message) -> bool:
 
 
 def _object(value: Any, where: str) -> Mapping[str, Any]:
-    if not isinstance(value, dict | Mapping):
+    if not isinstance(value, (dict, Mapping)):
         raise RequestError(f"{where} must be an object", where)
     return value
 

@@ -26,7 +26,7 @@ def check(value: Any, depth: int = 0) -> None:
                 value.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"a string holds a lone surrogate, {value[error.start]!a}") from None
-    elif isinstance(value, dict | list | tuple):
+    elif isinstance(value, (dict, list, tuple)):
         if depth >= MAX_DEPTH:
             raise ValueError(_TOO_DEEP)
         for item in (*value, *value.values()) if isinstance(value, dict) else value:

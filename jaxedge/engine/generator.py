@@ -9,7 +9,7 @@ from collections.abc import Generator as Iterator
 import jax
 import numpy as np
 
-from jaxedge.engine import programs, sampling
+from jaxedge.engine import programs, sampling, transfers
 from jaxedge.engine.archive import Archive, fingerprint
 from jaxedge.engine.prefixes import PrefixStore
 from jaxedge.engine.request import MAX_TOP_LOGPROBS, Request, Sampling, Step, Timings, Token
@@ -134,7 +134,7 @@ class Generator:
     ) -> tuple[sampling.Controls, sampling.History]:
         model = self.model
         state = sampling.start(asked.over(model.sampling), prompt, model.config.vocab_size, model.real_tokens, logprobs)
-        return jax.device_put(state)
+        return transfers.to_device(state)
 
     def _token(self, choice: sampling.Choice, request: Request) -> Token:
         chosen = int(np.asarray(choice.token))

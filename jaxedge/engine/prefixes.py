@@ -36,10 +36,10 @@ class Prefix:
     resumed: int = 0
     filled: bool = False  # whether its state has been computed
     archived: bool = False  # whether it has been offered to the disk
+    length: int = field(init=False)
 
-    @property
-    def length(self) -> int:
-        return len(self.tokens)
+    def __post_init__(self) -> None:
+        self.length = len(self.tokens)
 
 
 @dataclass
@@ -50,6 +50,8 @@ class Lease:
     source: Prefix | None  # where it resumes
     length: int  # tokens whose state is in the cache
     fork: int  # how many of the prompt's tokens some stored prefix shares
+    shared: dict[Prefix, int]  # how many tokens each prefix of this salt has in common with the sequence
+    compared: int  # as far as this many tokens of it
     pages: list[int] = field(default_factory=list)
 
 
@@ -77,7 +79,7 @@ class PrefixStore:
             if prefix.turn in continued:
                 prefix.odds, prefix.turn = PASSED, None
         source = max(shared, key=lambda prefix: (usable(prefix), -prefix.length), default=None)
-        lease = Lease(salt, None, 0, max(shared.values(), default=0))
+        lease = Lease(salt, None, 0, max(shared.values(), default=0), shared, len(prompt))
         if source is not None and usable(source):
             source.resumed += 1
             source.used = self.clock
@@ -104,7 +106,7 @@ class PrefixStore:
 
         Returns None if the prefix is stored already, or is worth less than everything that is.
         """
-        shared = self._shared_lengths(tokens, lease.salt)
+        shared = self._compare_further(lease, tokens)
         turn = self.clock if ends_turn else None
         parent = max((p for p, n in shared.items() if n == p.length), key=lambda p: p.length, default=None)
         if parent is not None and parent.length == len(tokens):
@@ -125,6 +127,7 @@ class PrefixStore:
         prefix.slot = self.free_slots.pop() if self.recurrent else None
         self.references[pages] += 1
         self.prefixes.append(prefix)
+        lease.shared[prefix] = prefix.length
         return prefix
 
     def end(self, lease: Lease) -> None:
@@ -154,13 +157,24 @@ class PrefixStore:
         shared: dict[Prefix, int] = {}
         for prefix in sorted((p for p in self.prefixes if p.salt == salt), key=lambda p: p.length):
             start = prefix.length - _gap(prefix)
-            if prefix.parent is not None and shared[prefix.parent] < start:
-                shared[prefix] = shared[prefix.parent]
-                continue
-            stop = min(prefix.length, len(tokens))
-            differences = np.flatnonzero(prefix.tokens[start:stop] != tokens[start:stop])
-            shared[prefix] = start + int(differences[0]) if len(differences) else stop
+            above = shared[prefix.parent] if prefix.parent else 0
+            shared[prefix] = above if above < start else _first_difference(prefix.tokens, tokens, start)
         return shared
+
+    def _compare_further(self, lease: Lease, tokens: Tokens) -> dict[Prefix, int]:
+        """The same for a start of the running sequence, which may have grown since it was last compared."""
+        if len(tokens) > lease.compared:
+            for prefix, length in lease.shared.items():
+                if length == lease.compared:
+                    lease.shared[prefix] = _first_difference(prefix.tokens, tokens, length)
+            lease.compared = len(tokens)
+        return {p: min(lease.shared[p], len(tokens)) for p in self.prefixes if p.salt == lease.salt}
+
+
+def _first_difference(a: Tokens, b: Tokens, start: int) -> int:
+    stop = min(len(a), len(b))
+    differences = (a[start:stop] != b[start:stop]).nonzero()[0]
+    return start + int(differences[0]) if len(differences) else stop
 
 
 def _gap(prefix: Prefix) -> int:

@@ -27,7 +27,7 @@ class Runner:
         """Points the running sequence at these pages, of which `length` tokens are filled."""
         table = np.zeros(self.cache.page_table.shape, np.int32)
         table[0, : len(pages)] = pages
-        page_table, lengths = jax.device_put((table, np.array([length], np.int32)))
+        page_table, lengths = transfers.to_device((table, np.array([length], np.int32)))
         self.cache = self.cache.replace(page_table=page_table, lengths=lengths)
 
     def prefill(self, chunk: np.ndarray, snapshots: Sequence[tuple[int, int]] = ()) -> Array:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,15 @@ from jaxtyping import Int32
 
 from jaxedge.model.cache import Cache, DeltaState
 from jaxedge.ops import KVPages
+from jaxedge.ops.memory import copy_entry
 
 Kind = type[KVPages] | type[DeltaState]  # the leading axis of its arrays counts pages, or slots
+
+
+@jax.jit
+def to_device(tree: Any) -> Any:
+    """Many times faster than `jax.device_put` for a handful of small arrays."""
+    return tree
 
 
 def _arrays(cache: Cache, kind: Kind) -> list[Array]:
@@ -37,7 +45,7 @@ def write(cache: Cache, kind: Kind, places: Int32[Array, " n"], data: list[Array
 
 @functools.partial(jax.jit, static_argnames="kind", donate_argnames="cache")
 def copy(cache: Cache, kind: Kind, source: Int32[Array, ""], target: Int32[Array, ""]) -> Cache:
-    return _update(cache, kind, lambda x: x.at[target].set(x[source]))
+    return _update(cache, kind, lambda x: copy_entry(cache.config.backend, x, source, target))
 
 
 @functools.partial(jax.jit, donate_argnames="cache")

@@ -12,7 +12,7 @@ import pytest
 from jaxedge import JaxedgeError, ops
 from jaxedge.ops import Backend, Gates, KVPages, KVRows, Path, Rows
 from jaxedge.ops.cpu import library
-from jaxedge.ops.memory import zeros
+from jaxedge.ops.memory import copy_entry, zeros
 from jaxedge.quant import DenseWeight, Fp8Weight, Nvfp4Weight
 from tests.ops import emulated
 
@@ -111,6 +111,10 @@ def test_pointwise(backends):
     check(backends, ops.add_norm, x, y, normal(37), eps=1e-6, offset=0.0)
     check(backends, ops.swiglu, y, x, tolerance=1e-6)
     check(backends, ops.rotate, x, normal(2, 50, 17), normal(2, 50, 17)[::-1])
+
+
+def test_memory(backends):
+    check(backends, copy_entry, normal(3, 7, 5001), np.int32(2), np.int32(1), tolerance=0)
     for backend in backends:
         assert not np.any(zeros(backend, shape=(3, 70001), dtype=jnp.uint16))
 

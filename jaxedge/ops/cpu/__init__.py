@@ -66,6 +66,11 @@ def zeros(call: Call, *, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
 
 
 @_kernel
+def copy_entry(call: Call, x: Array, source: Array, target: Array) -> Array:
+    return call([x, source, target], _like(x), in_place=1)[0]
+
+
+@_kernel
 def norm(call: Call, x: Array, weight: Array, *, eps: float, offset: float) -> Array:
     return call([x, jnp.broadcast_to(weight, x.shape[-1:])], _like(x), [eps, offset])[0]
 

@@ -1,6 +1,7 @@
 // The kernels, compiled once for each instruction set. KERNELS names that build's table.
 
 #include "attention.h"
+#include "buffers.h"
 #include "conv.h"
 #include "delta.h"
 #include "matmul.h"
@@ -13,6 +14,7 @@ extern const NamedKernel KERNELS[] = {
     {"attention", attention},
     {"conv", conv},
     {"conv_commit", conv_commit},
+    {"copy_entry", copy_entry},
     {"delta_commit", delta_commit},
     {"delta_rule", delta_rule},
     {"kv_commit", kv_commit},

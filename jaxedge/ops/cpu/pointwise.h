@@ -1,8 +1,5 @@
-// The kernels of ops/pointwise.py and ops/memory.py.
+// The kernels of ops/pointwise.py.
 #pragma once
-
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "vector.h"
 
@@ -61,23 +58,6 @@ void rotate(const Call& call) {
       std::memcpy(out + 2 * half, x + 2 * half, (width - 2 * half) * sizeof(float));
     }
   });
-}
-
-// () -> zeros. Linux takes back the whole pages, and supplies zeroed ones when they are first touched.
-void zeros(const Call& call) {
-  char* const data = call.out[0].as<char>();
-  const Index size = call.out[0].size() * call.out[0].item_size;
-#if defined(__linux__)
-  const Index page = sysconf(_SC_PAGESIZE), head = -reinterpret_cast<std::uintptr_t>(data) % page;
-  const Index whole = (size - head) / page * page;
-  if (whole > 0 && madvise(data + head, whole, MADV_DONTNEED) == 0) {
-    madvise(data + head, whole, MADV_HUGEPAGE);
-    std::memset(data, 0, head);
-    std::memset(data + head + whole, 0, size - head - whole);
-    return;
-  }
-#endif
-  std::memset(data, 0, size);
 }
 
 }  // namespace
