@@ -37,7 +37,9 @@ class KVRows(struct.PyTreeNode):
 def encode(x: Float32[Array, "*S"], storage: DTypeLike) -> Shaped[Array, "*S"]:
     if storage == jnp.uint8:
         return numbers.encode_e4m3(x)
-    return lax.bitcast_convert_type(x.astype(jnp.bfloat16), jnp.uint16) if storage == jnp.uint16 else x
+    if storage == jnp.uint16:  # on a GPU, XLA drops a mere cast that is soon undone
+        return lax.bitcast_convert_type(lax.reduce_precision(x, 8, 7).astype(jnp.bfloat16), jnp.uint16)
+    return x
 
 
 def decode(stored: Shaped[Array, "*S"]) -> Float32[Array, "*S"]:
