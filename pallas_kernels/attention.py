@@ -72,15 +72,7 @@ def attention(
     narrow = keys.pool.dtype != q.dtype
 
     def body(
-        q_in: Ref,
-        keys: Source,
-        values: Source,
-        extent: Extent,
-        out: Ref,
-        log_out: Ref,
-        arrived: Ref,
-        q: Ref,
-        *pages: Ref,
+        q_in: Ref, keys: Ref, values: Ref, extent: Ref, out: Ref, log_out: Ref, arrived: Ref, q: Ref, *pages: Ref
     ) -> None:
         split, group = lax.axis_index("split"), lax.rem(lax.axis_index("head"), groups)
         sequence, first_row = lax.div(lax.axis_index("head"), groups), lax.axis_index("rows") * ROWS

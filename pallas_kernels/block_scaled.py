@@ -40,16 +40,7 @@ def block_scaled_matmul(
     rows, tiles = len(products[0].x), products[0].codes.shape[1]
     strips = [len(product.codes) for product in products]
 
-    def body(
-        products: Sequence[ScaledProduct],
-        live: Ref,
-        out: Ref,
-        arrived: Ref,
-        done: Ref,
-        acc: Ref,
-        staged: Ref,
-        held: Ref,
-    ) -> None:
+    def body(products: Ref, live: Ref, out: Ref, arrived: Ref, done: Ref, acc: Ref, staged: Ref, held: Ref) -> None:
         strip, split, block = (lax.axis_index(axis) for axis in ("strip", "split", "rows"))
         first, steps = share(tiles // DEPTH, plan.splits, split)
         own_rows = pl.ds(block * plan.rows, plan.rows)
@@ -57,7 +48,7 @@ def block_scaled_matmul(
         def fetch(step: Array, slot: Array) -> None:
             def copy(index: int, strip: Array) -> None:
                 source, tile = products[index], (first + step) * DEPTH
-                parts = ScaledProduct(
+                parts = (
                     source.x.at[own_rows, pl.ds(tile * TILE, DEPTH * TILE)],
                     source.x_scales.at[pl.ds(block * tiles + tile, DEPTH)],
                     source.codes.at[strip, pl.ds(tile, DEPTH)],
@@ -80,18 +71,18 @@ def block_scaled_matmul(
         is_live = block * plan.rows < live[0]
 
         @pl.when(is_live)
-        def _() -> None:
+        def multiply() -> None:
             pipeline(steps, arrived, fetch, consume, None)
             total = plgpu.async_load_tmem(acc, layout=_LANES)
             plgpu.wait_load_tmem()
             result[...] = total
 
         @pl.when(~is_live)
-        def _() -> None:
+        def skip() -> None:
             result[...] = full((TILE, plan.rows), 0, _LANES)
 
     fp4, fp8 = jnp.float4_e2m1fn, jnp.float8_e4m3fn
-    staged_scales = plgpu.SMEM((plan.stages, DEPTH, *_SCALES), fp8)
+    staged_scales: Ref = plgpu.SMEM((plan.stages, DEPTH, *_SCALES), fp8)
     held_scales = plgpu.TMEM((TILE, TILE // 16), fp8, layout=plgpu.TMEMLayout.SCALES_LAYOUT)
     return launch(
         body,

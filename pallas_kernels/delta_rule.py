@@ -67,11 +67,11 @@ def delta_step(
         place.values(out, 0)[...], place.values(deltas, 0)[...] = output, delta
 
         @pl.when(place.columns.start == 0)
-        def _() -> None:
+        def write_decay() -> None:
             log_decay[place.sequence, 0, place.head] = g
 
         @pl.when((place.columns.start == 0) & (place.head == place.group * (heads // groups)))
-        def _() -> None:
+        def write_key() -> None:
             place.keys(keys, 0)[...] = k
 
     shapes = (heads, value_dim), (groups, key_dim), (heads, value_dim), (heads,)

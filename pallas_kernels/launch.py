@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.chips import Chip
 
-Ref: TypeAlias = Any  # a reference to global, shared or tensor memory, or to barriers
+Ref: TypeAlias = Any  # a reference to global, shared or tensor memory, or to barriers; or a pytree of those
 Carry = TypeVar("Carry")
 
 
@@ -49,7 +49,8 @@ def launch(
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike, width: int = 128) -> Any:
     """Shared memory in tiles of 8 rows of `width` bytes, as the matrix instructions want it."""
     columns = width * 8 // (jnp.finfo if jnp.issubdtype(dtype, jnp.floating) else jnp.iinfo)(dtype).bits
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(width)))
+    transforms = plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(width)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def scatter(ref: Ref, x: Array) -> None:

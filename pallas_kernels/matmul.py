@@ -7,7 +7,7 @@ A block streams one strip of 128 outputs over part of K, and decodes each weight
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ from pallas_kernels.launch import Ref, launch, pipeline, share, swizzled
 from pallas_kernels.plans import Plan
 from pallas_kernels.registers import Layout, full, relayout, tiled
 from pallas_kernels.tensor_cores import ACCUMULATOR, TensorCores
+
+Result = TypeVar("Result")
 
 # The accumulator with one element to a register, which can be stored transposed.
 _SINGLES: Layout = tiled((64, 8), (16, 8), (8, 8), (2,), (1,), warps=(-8,), lanes=(-4, -3))
@@ -49,7 +51,7 @@ def matmul(
     cores = TensorCores(chip, plan.wgmma)
     tile_scaled = form == "fp8" and products[0].scales is not None
 
-    def body(products: Sequence[Product], live: Ref, out: Ref, arrived: Ref, x: Ref, codes: Ref, *scales: Ref) -> None:
+    def body(products: Ref, live: Ref, out: Ref, arrived: Ref, x: Ref, codes: Ref, *scales: Ref) -> None:
         strip, split, first_row = lax.axis_index("strip"), lax.axis_index("split"), lax.axis_index("rows") * plan.rows
         first, steps = share(tiles, plan.splits, split)
 
@@ -87,7 +89,10 @@ def matmul(
     ]
     if form == "nvfp4":
         scratch += [plgpu.SMEM((plan.stages, *shape), jnp.uint8) for shape in ((TILE, width), (2, 2, 256))]
-        products = [each._replace(scales=each.scales.reshape(-1, tiles, 2, 2, 256)) for each in products]
+        products = [
+            each._replace(scales=jax.tree.map(lambda x: x.reshape(-1, tiles, 2, 2, 256), each.scales))
+            for each in products
+        ]
     else:
         scratch.append(swizzled((plan.stages, TILE, width), jnp.uint8))
     return launch(
@@ -101,7 +106,7 @@ def matmul(
     )(products, live.reshape(1))
 
 
-def with_owner(strips: Sequence[int], strip: Array, action: Callable[[int, Array], Array | None]) -> Array | None:
+def with_owner(strips: Sequence[int], strip: Array, action: Callable[[int, Array], Result]) -> Result:
     """Counting the matrices' strips end to end, calls `action` with this one's matrix and its place in that matrix."""
     *starts, _ = itertools.accumulate(strips, initial=0)
     owner = sum((strip >= start).astype(jnp.int32) for start in starts[1:])

@@ -38,7 +38,7 @@ def full(shape: tuple[int, ...], value: float, layout: Layout) -> Array:
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
 
 
-def spread(x: Array, shape: tuple[int, int], axis: int, layout: Layout) -> Array:
+def spread(x: Array, shape: tuple[int, ...], axis: int, layout: Layout) -> Array:
     """Broadcasts a vector that lies along `axis` of a matrix."""
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, (axis,)), layout)
 
@@ -52,7 +52,9 @@ def to_words(chip: Chip, x: Array, layout: Layout) -> UInt32[Array, "words 128"]
         elements = _gather(x, np.sort(held.reshape(THREADS, -1))).reshape(THREADS, count, per_word)
         return lax.bitcast_convert_type(elements if per_word > 1 else elements[..., 0], jnp.uint32).T
 
-    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct((count, THREADS), jnp.uint32, WORDS))
+    @plgpu.inline_mgpu(
+        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct((count, THREADS), np.dtype("uint32"), WORDS)
+    )
     def view(_: Any, x: Any) -> Any:
         size = held.shape[2] // per_word
         registers = [_bitcast(x.registers.flat[index], jnp.uint32, size) for index in np.argsort(held[0, :, 0])]
@@ -71,7 +73,7 @@ def from_words(
         elements = lax.bitcast_convert_type(words.reshape(-1, THREADS).T, dtype)
         return _gather(elements, np.argsort(np.sort(held.reshape(THREADS, -1)), axis=None)).reshape(shape)
 
-    @plgpu.inline_mgpu(arg_types=(WORDS,), return_type=plgpu.ShapeDtypeStruct(shape, dtype, layout))
+    @plgpu.inline_mgpu(arg_types=(WORDS,), return_type=plgpu.ShapeDtypeStruct(shape, np.dtype(dtype), layout))
     def view(_: Any, words: Any) -> Any:
         groups = words.registers.reshape(held.shape[1], -1)[np.argsort(np.argsort(held[0, :, 0]))]
         registers = [_bitcast(mgpu.utils.vector_concat(list(group)), dtype, held.shape[2]) for group in groups]

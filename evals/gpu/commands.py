@@ -29,6 +29,7 @@ def gpu_compile(
     os.environ["JAX_PLATFORMS"] = "cpu"  # a GPU that is present plays no part
     from jaxedge.loading.config import read_config
     from jaxedge.loading.sources import locate
+    from jaxedge.quant.activations import Activations
 
     from . import compiling
 
@@ -38,7 +39,7 @@ def gpu_compile(
     if layers is not None and layers > len(config.layer_types):
         raise JaxedgeError(f"--layers is {layers}, but {model} has {len(config.layer_types)}")
     config = dataclasses.replace(config, layer_types=config.layer_types[:layers], kv_cache=kv_cache)
-    roundings = ("16", quantize) if activations == "both" else (activations,)
+    roundings: tuple[Activations, ...] = ("16", quantize) if activations == "both" else (activations,)
     configs = [dataclasses.replace(config, activations=rounding) for rounding in roundings]
     report = compiling.compile_model(CHIPS[target], configs, quantize, ctx, program)
     print(json.dumps(dataclasses.asdict(report)) if as_json else report.tables())

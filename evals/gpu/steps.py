@@ -44,7 +44,7 @@ def steps(results: dict[str, Result], toy: bool) -> dict[str, Callable[[], Resul
     table["bandwidth"] = bench.bandwidth
     table |= {f"model {name}": step(bench.model, name, "16") for name in ("decode", "prefill", "tree")}
 
-    first, *others = sizes.matmuls
+    first = next(iter(sizes.matmuls))
     for name, rows in [(first, 1), (first, sizes.chunk), *((name, sizes.nodes) for name in sizes.matmuls)]:
         table[f"matmul {name}, rows {rows}"] = step(bench.matmul, name, rows, "nvfp4", "16", with_bfloat16=True)
     passes = {"step": Pass.full(1), "tree": Pass.full(sizes.nodes, tree=True), "chunk": Pass.full(sizes.chunk)}
@@ -60,10 +60,12 @@ def steps(results: dict[str, Result], toy: bool) -> dict[str, Callable[[], Resul
                 bench.matmul, first, rows, storage, rounding, with_bfloat16=False
             )
     table["sweep attention"] = bench.sweep_attention
-    table["model decode on the twins"] = step(bench.model, "decode", "16", twins=True)
-    table |= {f"model {name}, activations nvfp4": step(bench.model, name, "nvfp4") for name in ("decode", "prefill")}
+    table["model on the twins, decode"] = step(bench.model, "decode", "16", twins=True)
     table |= {
-        f"sweep {name}, rows {sizes.nodes}": step(bench.sweep_matmul, name, sizes.nodes) for name in [first, *others]
+        f"model with nvfp4 activations, {name}": step(bench.model, name, "nvfp4") for name in ("decode", "prefill")
+    }
+    table |= {
+        f"sweep {name}, rows {sizes.nodes}": step(bench.sweep_matmul, name, sizes.nodes) for name in sizes.matmuls
     }
     return table
 
@@ -134,8 +136,9 @@ class Bench:
             problems.append(problem)
             return plan_matmul(chip, problem)
 
-        result = {"us": self._time_planned(call, note), "plan": dataclasses.asdict(plan_matmul(self.chip, problems[0]))}
+        result: Result = {"us": self._time_planned(call, note)}
         problem, chosen = problems[0], plan_matmul(self.chip, problems[0])
+        result["plan"] = dataclasses.asdict(chosen)
         for label, change in NEIGHBOURS.items():
             plan = dataclasses.replace(chosen, **change(chosen))
             fits = plan.stages <= min(self.chip.stages(problem.stage_bytes(plan.rows), 1), problem.steps)
@@ -168,7 +171,9 @@ class Bench:
 
     def _time(self, call: Call, backend: Backend) -> float:
         function = functools.partial(call.op, backend, **call.options)
-        return 1e6 * self.sizes.timer.function(function, call.arrays, in_place=call.op.name == "delta_commit")
+        in_place = call.op.name == "delta_commit"
+        most = 32 if backend.name == "gpu" else 4  # each copy of a twin is compiled anew
+        return 1e6 * self.sizes.timer.function(function, call.arrays, in_place=in_place, most=most)
 
     def _time_planned(self, call: Call, planner: Callable[..., Any]) -> float:
         function = functools.partial(gpu.KERNELS[call.op.name], self.backend, **call.options, planner=planner)

@@ -29,12 +29,14 @@ class Timer:
             times.append((time.perf_counter() - began) / self.calls)
         return statistics.median(times), state
 
-    def function(self, function: Callable[..., Any], arrays: tuple[Any, ...], *, in_place: bool = False) -> float:
-        """Seconds for one call. One program makes several, each on its own copy of the arrays.
+    def function(
+        self, function: Callable[..., Any], arrays: tuple[Any, ...], *, in_place: bool = False, most: int = 32
+    ) -> float:
+        """Seconds for one call. One program makes up to `most`, each on its own copy of the arrays.
 
         With `in_place`, the function returns the successor of its first argument.
         """
-        count = min(-(-self.cold_bytes // tree_bytes(arrays)), 32)
+        count = min(-(-self.cold_bytes // tree_bytes(arrays)), most)
         arrays = jax.device_put(arrays)
         copies = [jax.tree.map(jnp.copy, arrays) for _ in range(count)]
         firsts, others = [copy[0] for copy in copies], [copy[1:] for copy in copies]

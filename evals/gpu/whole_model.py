@@ -1,10 +1,12 @@
 """Times the engine's own programs on random NVFP4 weights."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxedge.engine import programs
 from jaxedge.loading.random import random_weights
@@ -54,12 +56,13 @@ class TimedModel:
         return self._at_two_depths(step)
 
     def _at_two_depths(self, step: Callable[[Cache], tuple[Any, Cache]]) -> Result:
+        def advance(lengths: Array, state: tuple[Any, Cache]) -> tuple[Any, Cache]:
+            return step(state[1].replace(lengths=lengths.copy()))  # a step takes the cache's arrays for its own
+
         times = []
         for depth in (0, self.sizes.depth):
-            lengths = jnp.array([depth], jnp.int32)
-            seconds, (output, self.cache) = self.sizes.timer.loop(
-                lambda state, lengths=lengths: step(state[1].replace(lengths=lengths.copy())), (None, self.cache)
-            )
+            at_depth = functools.partial(advance, jnp.array([depth], jnp.int32))
+            seconds, (output, self.cache) = self.sizes.timer.loop(at_depth, (None, self.cache))
             if not np.isfinite(output).all():
                 raise ArithmeticError(f"the output at depth {depth} is not finite")
             times.append(1e3 * seconds)

@@ -3,6 +3,8 @@
 The other ops have no kernel here because XLA fuses them well. `Backend.target` is the name of a `Chip`.
 """
 
+import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +12,20 @@ from jaxedge.ops.gpu.attention import attention
 from jaxedge.ops.gpu.delta import delta_commit, delta_rule
 from jaxedge.ops.gpu.matmul import matmul
 
-KERNELS: dict[str, Callable[..., Any]] = {
-    "matmul": matmul,
-    "attention": attention,
-    "delta_rule": delta_rule,
-    "delta_commit": delta_commit,
-}
+log = logging.getLogger(__name__)
+
+
+def _reporting(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.cache
+    def warn_once() -> None:
+        log.warning("%s has no GPU kernel for some of this model's shapes or types: plain XLA runs", kernel.__name__)
+
+    def run(*arguments: Any, **options: Any) -> Any:
+        if (result := kernel(*arguments, **options)) is NotImplemented:
+            warn_once()
+        return result
+
+    return run
+
+
+KERNELS = {kernel.__name__: _reporting(kernel) for kernel in (matmul, attention, delta_rule, delta_commit)}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
@@ -59,7 +60,9 @@ def weight(rng: np.random.Generator, shape: tuple[int, int], storage: Storage) -
     rows, columns = shape
     pack = jax.jit(tile, static_argnums=(1, 2))
     if storage == "bfloat16":
-        return DenseWeight(shape, "rows", np.resize(_normal(rng, 1 << 16).astype(ml_dtypes.bfloat16), shape))
+        return DenseWeight(
+            shape, "rows", jnp.asarray(np.resize(_normal(rng, 1 << 16).astype(ml_dtypes.bfloat16), shape))
+        )
     if storage == "nvfp4":
         codes = pack(rng.integers(0, 256, (rows, columns // 2), np.uint8), "gpu", "nvfp4 codes")
         scales = pack(rng.integers(0, 127, (rows, columns // 16), np.uint8), "gpu", "nvfp4 scales")
@@ -67,7 +70,7 @@ def weight(rng: np.random.Generator, shape: tuple[int, int], storage: Storage) -
     block = {"fp8 tensor": shape, "fp8 rows": (1, columns), "fp8 tiles": (128, 128)}[storage]
     scales = rng.uniform(1e-3, 3e-3, (-(-rows // block[0]), -(-columns // block[1]))).astype(np.float32)
     codes = rng.integers(0, 127, shape, np.uint8) | rng.integers(0, 2, shape, np.uint8) << 7
-    return Fp8Weight(shape, "gpu", pack(codes, "gpu", "fp8 codes"), scales, block)
+    return Fp8Weight(shape, "gpu", pack(codes, "gpu", "fp8 codes"), jnp.asarray(scales), block)
 
 
 def attention(
@@ -96,11 +99,12 @@ def delta_commit(size: int, path: Sequence[int], heads: tuple[int, int, int], ta
     """Commits these rows of a pass that read slot 1."""
     rng, (value_heads, groups, width) = np.random.default_rng(seed), heads
     keys, deltas = (_normal(rng, 1, size, count, width) for count in (groups, value_heads))
-    update = DeltaUpdate(keys * width**-0.5, deltas, -0.1 * np.abs(_normal(rng, 1, size, value_heads)))
-    rows = np.array([[*path] + [0] * (size - len(path))], np.int32)
-    route = Path(rows, *(np.array([x], np.int32) for x in (len(path), 1, target)))
+    update = DeltaUpdate(keys * width**-0.5, deltas, -0.1 * abs(_normal(rng, 1, size, value_heads)))
+    rows = jnp.array([[*path] + [0] * (size - len(path))], np.int32)
+    route = Path(rows, *(jnp.array([x], np.int32) for x in (len(path), 1, target)))
     return Call(ops.delta_commit, (_normal(rng, 2, value_heads, width, width), update, route), {})
 
 
-def _normal(rng: np.random.Generator, *shape: int) -> np.ndarray:
+def _normal(rng: np.random.Generator, *shape: int) -> Any:
+    """A NumPy array, which the ops take wherever they take a JAX one."""
     return rng.standard_normal(shape, np.float32)

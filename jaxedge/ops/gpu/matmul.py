@@ -86,14 +86,16 @@ def _launch(
     live: Array,
     activations: Activations,
 ) -> tuple[Array, ...]:
-    chip, padded = Chip.named(backend.target), pad_to(x, plan.rows, TILE)
+    chip, padded = Chip.named(backend.target), pad_to(x, 1, TILE)
     if method == "tcgen05":
-        x_scales = [nvfp4_input_scale(weight) for weight in weights]
+        x_scales = tuple(map(nvfp4_input_scale, weights))
         scaled = [_scaled_product(chip, plan, padded, weight) for weight in weights]
         terms = block_scaled.block_scaled_matmul(scaled, live, chip=chip, plan=plan)
     else:
         form: Format = "nvfp4" if method == "nvfp4" else "fp8"
-        inputs, x_scales = zip(*(_round(backend, form, padded, weight, activations) for weight in weights), strict=True)
+        inputs, x_scales = zip(
+            *(_round(backend, form, plan.rows, padded, weight, activations) for weight in weights), strict=True
+        )
         products = [
             kernels.Product(rounded, weight.codes, None if method == "fp8" else _tile_scales(weight))
             for rounded, weight in zip(inputs, weights, strict=True)
@@ -102,22 +104,24 @@ def _launch(
     results, start = [], 0
     for weight, x_scale in zip(weights, x_scales, strict=True):
         # Written as additions rather than a reduction, this fuses into whatever reads the result.
-        product = sum(term[:, start : start + weight.shape[0]] for term in terms) * x_scale
+        product = sum(term[: len(x), start : start + weight.shape[0]] for term in terms) * x_scale
         if method != "fp8 tiles":
             product *= weight.row_scales().T if method == "fp8" else weight.global_scale
-        results.append(product[: len(x)])
+        results.append(product)
         start += len(weight.codes) * TILE
     return tuple(results)
 
 
-def _round(backend: Backend, form: Format, x: Array, weight: Weight, activations: Activations) -> tuple[Array, Array]:
-    """The kernel's input and its scale. Where several weights round alike, XLA does it once."""
+def _round(
+    backend: Backend, form: Format, rows: int, x: Array, weight: Weight, activations: Activations
+) -> tuple[Array, Array]:
+    """The kernel's input, in blocks of `rows`, and its scale. Where several weights round alike, XLA does it once."""
     rounding = rounding_for(weight, activations)
     if rounding == "nvfp4" and "nvfp4_quantizer" not in backend.disabled:
         scale = nvfp4_input_scale(weight)
-        return quantize.nvfp4_values(x, scale, chip=Chip.named(backend.target)), scale
+        return quantize.nvfp4_values(pad_to(x, rows), scale, chip=Chip.named(backend.target)), scale
     values, scales = factor(x, weight, rounding)
-    return shuffle_columns(values.astype(jnp.bfloat16), form), scales
+    return pad_to(shuffle_columns(values.astype(jnp.bfloat16), form), rows), scales
 
 
 def _tile_scales(weight: Fp8Weight | Nvfp4Weight) -> Array:
@@ -126,6 +130,6 @@ def _tile_scales(weight: Fp8Weight | Nvfp4Weight) -> Array:
 
 
 def _scaled_product(chip: Chip, plan: Plan, x: Array, weight: Nvfp4Weight) -> block_scaled.ScaledProduct:
-    codes, scales = quantize.nvfp4_codes(x, nvfp4_input_scale(weight), chip=chip)
+    codes, scales = quantize.nvfp4_codes(pad_to(x, plan.rows), nvfp4_input_scale(weight), chip=chip)
     by_block = pad_to(scales.reshape(-1, plan.rows, scales.shape[1]), 1, TILE).reshape(-1, scales.shape[1])
     return block_scaled.ScaledProduct(codes, tile(by_block, "gpu", "nvfp4 scales"), weight.codes, _tile_scales(weight))

@@ -1,3 +1,5 @@
+"""Kernels work on whole tiles."""
+
 import jax.numpy as jnp
 from jax import Array
 

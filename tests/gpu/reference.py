@@ -1,0 +1,90 @@
+"""The ops in float64 NumPy, token by token, sharing no code with the kernels or the twins."""
+
+import ml_dtypes
+import numpy as np
+
+from jaxedge.ops import Backend
+from jaxedge.quant import Nvfp4Weight
+
+
+def interpreted(target):
+    return Backend("gpu", f"{target}:interpreted", layout="gpu")
+
+
+def error(actual, expected):
+    return np.linalg.norm(np.float64(actual) - expected) / np.linalg.norm(expected)
+
+
+def rounded(x, dtype):
+    largest = float(ml_dtypes.finfo(dtype).max)
+    return np.clip(x, -largest, largest).astype(dtype).astype(np.float64)
+
+
+def dequantized(weight):
+    weight = weight.repack("rows")
+    codes, (rows, columns) = np.asarray(weight.codes), weight.shape
+    if isinstance(weight, Nvfp4Weight):
+        values = np.stack([codes & 15, codes >> 4], axis=-1).reshape(rows, -1).view(ml_dtypes.float4_e2m1fn)
+        scales = np.asarray(weight.scales).view(ml_dtypes.float8_e4m3fn).astype(np.float64).repeat(16, axis=1)
+        return values.astype(np.float64) * scales * float(weight.global_scale)
+    scales = np.float64(weight.scales).repeat(weight.block[0], axis=0).repeat(weight.block[1], axis=1)
+    return codes.view(ml_dtypes.float8_e4m3fn).astype(np.float64) * scales[:rows, :columns]
+
+
+def matmul(x, weight, activations):
+    x = np.float64(x)
+    if activations == "nvfp4":
+        blocks, scale = x.reshape(len(x), -1, 16), float(weight.input_scale)
+        steps = rounded(np.abs(blocks).max(axis=-1, keepdims=True) / (6 * scale), ml_dtypes.float8_e4m3fn) * scale
+        x = (rounded(blocks / np.where(steps > 0, steps, 1), ml_dtypes.float4_e2m1fn) * steps).reshape(x.shape)
+    elif activations == "fp8":
+        scale = np.abs(x).max(axis=1, keepdims=True) / 448
+        x = rounded(x / scale, ml_dtypes.float8_e4m3fn) * scale
+    else:
+        x = rounded(x, ml_dtypes.bfloat16)
+    return x @ dequantized(weight).T
+
+
+def path_to(parents, row):
+    return [] if row < 0 else [*path_to(parents, int(parents[row])), row]
+
+
+def attention(sequence, q, k, v, pool, table, lengths, rows):
+    """The live rows of one sequence."""
+    dtype = ml_dtypes.float8_e4m3fn if pool.keys.dtype == np.uint8 else ml_dtypes.bfloat16
+    slot, (_, _, heads, width), groups = int(rows.slots[sequence]), q.shape, k.shape[2]
+    outputs = []
+    for row in range(rows.counts[sequence]):
+        keys, values = (
+            np.concatenate(
+                [
+                    np.float64(stored[table[slot]].view(dtype))
+                    .swapaxes(1, 2)
+                    .reshape(-1, groups, width)[: lengths[slot]],
+                    rounded(own[sequence, path_to(np.asarray(rows.parents)[sequence], row)], dtype),
+                ]
+            ).repeat(heads // groups, axis=1)
+            for stored, own in ((pool.keys, k), (pool.values, v))
+        )
+        weights = np.exp(np.einsum("hd,lhd->hl", q[sequence, row], keys) / np.sqrt(width))
+        outputs.append(np.einsum("hl,lhd->hd", weights / weights.sum(axis=1, keepdims=True), values))
+    return np.array(outputs)
+
+
+def delta_rule(sequence, qkv, gates, states, rows):
+    """The output and the whole state after each live row of one sequence."""
+    _, heads, width, _ = states.shape
+    after, outputs = {-1: np.float64(states[rows.slots[sequence]])}, []
+    for row in range(rows.counts[sequence]):
+        by_head = np.float64(qkv[sequence, row]).reshape(-1, width)
+        v, (q, k) = by_head[-heads:], np.split(by_head[:-heads], 2)
+        q, k = (
+            (x / np.sqrt((x * x).sum(axis=1, keepdims=True) + 1e-6)).repeat(heads // len(x), axis=0) for x in (q, k)
+        )
+        beta = 1 / (1 + np.exp(-np.float64(gates.b[sequence, row])))
+        g = -np.exp(np.float64(gates.a_log)) * np.logaddexp(0, np.float64(gates.a[sequence, row]) + gates.dt_bias)
+        state = after[int(rows.parents[sequence, row])] * np.exp(g)[:, None, None]
+        delta = beta[:, None] * (v - np.einsum("hk,hkv->hv", k, state))
+        after[row] = state + k[:, :, None] * delta[:, None]
+        outputs.append(np.einsum("hk,hkv->hv", q / np.sqrt(width), after[row]))
+    return np.array(outputs), after

@@ -1,0 +1,136 @@
+"""`gpu-check` at toy size, and `gpu-compile` on a group of four layers at the 27B's width."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from evals.gpu.compiling import count_copies
+from evals.gpu.sizes import QWEN_27B
+from evals.gpu.supervisor import supervise
+from jaxedge.loading.config import read_config
+
+ROOT = Path(__file__).parents[2]
+ABSENT = ("pydantic", "msgspec", "gguf")  # from a bare GPU machine
+
+needs_plugin = pytest.mark.skipif(
+    not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the gpu-compile extra"
+)
+
+
+def evals(*arguments, **environment):
+    command = [sys.executable, "-m", "evals", *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, timeout=900)
+
+
+def test_gpu_check_at_toy_size(tmp_path):
+    for name in ABSENT:
+        (tmp_path / f"{name}.py").write_text("raise ImportError")
+    # Every check, and one step of each other kind. The rest call the same code with other sizes.
+    kinds = ["device", "check", "bandwidth", "model decode", "model prefill", "model tree", "matmul down, rows 1"]
+    kinds += ["attention step", "delta rule step", "delta commit step", "sweep down, rows 4", "sweep attention"]
+    options = ["--toy", "--seconds=850", *(f"--only={kind}" for kind in kinds)]
+    done = evals("gpu-check", "--out", tmp_path / "out.json", *options, PYTHONPATH=str(tmp_path))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "RACE DETECTED" not in done.stdout
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert not any("skipped" in result for result in results.values())
+    assert results["check delta_tree"]["relative_error"] < 1e-5
+    assert {"share_of_bandwidth", "deep_over_shallow"} <= results["model decode"].keys()
+    assert {"twin_us", "bfloat16_us", "tflop_s"} <= results["matmul down, rows 1"].keys()
+    assert results["model tree"]["over_decode"] > 0 and results["model prefill"]["tok_s"] > 0
+    assert results["sweep down, rows 4"]["wgmma"] > 0
+
+
+def test_gpu_check_without_a_gpu_says_so(tmp_path):
+    done = evals("gpu-check", "--out", tmp_path / "out.json", JAX_PLATFORMS="cpu")
+    assert done.returncode == 1 and "no GPU kernels for JAX's device" in done.stderr
+
+
+def unruly_steps(results):
+    return {
+        "raises": lambda: 1 / 0,
+        "dies": lambda: os._exit(3),
+        "counts": lambda: {"earlier": len(results)},
+        "hangs": lambda: time.sleep(60),
+        "last": dict,
+    }
+
+
+def test_the_supervisor_carries_on_past_failures(tmp_path, monkeypatch):
+    monkeypatch.setattr("evals.gpu.supervisor.STEP_SHARE", 0.01)
+    results = supervise(unruly_steps, (), tmp_path / "out.json", 100)
+    assert json.loads((tmp_path / "out.json").read_text()) == results
+    assert "ZeroDivisionError" in results["raises"]["error"]
+    assert results["dies"]["error"] == "the worker died"
+    assert results["counts"]["earlier"] == 2
+    assert "no answer" in results["hangs"]["error"]
+    assert "error" not in results["last"]
+
+
+def test_copies_of_the_cache_are_recognized():
+    hlo = """
+      %copy.1 = u8[512,4,64,256]{3,2,1,0} copy(%pool)
+      %transpose.2 = u8[512,64,4,256]{3,2,1,0} transpose(%pool), dimensions={0,2,1,3}
+      %copy.3 = s32[1]{0} copy(%lengths)
+      %scatter.4 = u8[512,4,64,256]{3,2,1,0} fusion(%copy.1)"""
+    assert count_copies(hlo, {(512, 4, 64, 256)}) == 2
+
+
+@pytest.fixture
+def qwen_27b(tmp_path):
+    config, net = QWEN_27B, QWEN_27B.delta_net
+    fields = {
+        "model_type": "qwen3_5_text",
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": config.intermediate_size,
+        "num_hidden_layers": len(config.layer_types),
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_dim,
+        "max_position_embeddings": config.max_positions,
+        "linear_num_key_heads": net.key_heads,
+        "linear_num_value_heads": net.value_heads,
+        "linear_key_head_dim": net.key_dim,
+        "linear_value_head_dim": net.value_dim,
+        "linear_conv_kernel_dim": net.conv_taps,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    return tmp_path
+
+
+def test_the_dimensions_in_code_are_the_published_ones(shared):
+    assert read_config(shared / "data" / "qwen" / "Qwen3.6-27B") == QWEN_27B
+
+
+@pytest.mark.compile
+@needs_plugin
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [("h100", "nvfp4_matmul_wgmma_128"), ("thor", "nvfp4_matmul_tcgen05_128"), ("spark", "nvfp4_matmul_mma_64")],
+)
+def test_four_layers_compile_cleanly(qwen_27b, target, expected):
+    programs = [f"--program={name}" for name in ("decode", "prefill 512", "verify")]
+    done = evals("gpu-compile", qwen_27b, "--target", target, "--layers", 4, "--json", *programs)
+    assert done.returncode == 0, done.stderr[-3000:]
+    report = json.loads(done.stdout)
+    assert {expected, "attention_fp8_tree", "delta_step", "delta_chain", "delta_tree"} <= report["kernels"].keys()
+    assert all(kernel["registers"] > 0 and kernel["spilled_bytes"] == 0 for kernel in report["kernels"].values())
+    assert len(report["programs"]) == 6
+    assert all(each["kernel_launches"] >= 21 and each["cache_copies"] == 0 for each in report["programs"].values())
+    assert report["programs"]["decode, activations 16"]["temporary_bytes"] < 2**25  # one layer's keys
+
+
+@pytest.mark.compile
+@needs_plugin
+def test_fp8_weights_and_a_bfloat16_cache_compile_cleanly(qwen_27b):
+    options = ["--quantize=fp8", "--kv-cache=bfloat16", "--activations=fp8", "--program=prefill 64", "--json"]
+    done = evals("gpu-compile", qwen_27b, "--target=spark", "--layers=4", *options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert {"fp8_matmul_mma_64", "attention_bf16_chain"} <= json.loads(done.stdout)["kernels"].keys()

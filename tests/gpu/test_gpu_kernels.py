@@ -1,0 +1,123 @@
+"""Every kernel in the GPU interpreter, with race detection on, against float64."""
+
+import jax
+import numpy as np
+import pytest
+from jax._src.dispatch import runtime_tokens
+from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxedge import ops
+from jaxedge.ops import Path, gpu
+from jaxedge.ops.gpu import examples
+from jaxedge.ops.gpu.examples import Pass
+from pallas_kernels.chips import Chip
+from pallas_kernels.launch import launch
+from pallas_kernels.plans import Plan
+
+from . import reference
+from .reference import error, interpreted
+
+
+def run(call, target, **options):
+    """The kernel itself, which would give NotImplemented where the op takes its twin."""
+    kernel = gpu.KERNELS[call.op.name]
+    return jax.jit(lambda *arrays: kernel(interpreted(target), *arrays, **call.options, **options))(*call.arrays)
+
+
+@pytest.mark.parametrize(
+    ("target", "storage", "activations", "rows", "live", "inputs", "outputs", "plan"),
+    [
+        ("spark", "nvfp4", "16", 1, 1, 896, (130, 48), Plan(8, splits=2, stages=2)),
+        ("h100", "nvfp4", "16", 140, 70, 320, (128,), Plan(64, splits=1, stages=2, wgmma=True)),
+        ("spark", "nvfp4", "nvfp4", 19, 19, 256, (128,), Plan(32, splits=1, stages=2)),
+        ("thor", "nvfp4", "nvfp4", 40, 20, 1280, (130, 48), Plan(16, splits=2, stages=2)),
+        ("thor", "fp8 tensor", "16", 5, 5, 200, (70,), Plan(8, splits=2, stages=2)),
+        ("spark", "fp8 rows", "fp8", 16, 16, 384, (130,), Plan(16, splits=1, stages=2)),
+        ("h100", "fp8 tiles", "fp8", 70, 70, 384, (256, 128), Plan(64, splits=2, stages=2, wgmma=True)),
+    ],
+)
+def test_matmul(target, storage, activations, rows, live, inputs, outputs, plan):
+    call = examples.matmul(rows, inputs, outputs, storage, activations)
+    x, weights, _ = call.arrays
+    x[0, :16], x[0, 16:32], x[0, 32] = 0, 1e-6, 1e3  # blocks whose scales are zero, round to zero, and saturate
+    results = run(call._replace(arrays=(x, weights, np.int32(live))), target, planner=lambda *_: plan)
+    for result, weight in zip(results, weights, strict=True):
+        expected = reference.matmul(x, weight, activations)
+        assert max(error(result[row], expected[row]) for row in range(live)) < 2e-6
+        assert result.shape == expected.shape and np.isfinite(result).all()
+
+
+@pytest.mark.parametrize(
+    ("target", "cache", "shape", "lengths", "heads", "splits"),
+    [
+        ("thor", "fp8", Pass(1, (1, 1)), (130, 0), (6, 1, 256), 2),
+        ("h100", "fp8", Pass(16, (16, 9), tree=True), (64, 77), (6, 1, 64), 2),
+        ("spark", "bfloat16", Pass(70, (70,), tree=True), (5,), (2, 2, 128), 1),
+        ("h100", "bfloat16", Pass(100, (67,)), (65,), (3, 1, 64), 2),
+    ],
+)
+def test_attention(target, cache, shape, lengths, heads, splits):
+    call = examples.attention(shape, lengths, heads, cache)
+    _, _, _, pool, table, _, _ = call.arrays
+    for slot, length in enumerate(lengths, 1):  # all ones is NaN in both types
+        for stored in (pool.keys, pool.values):
+            stored[table[slot, length // 64], :, length % 64 :] = np.iinfo(stored.dtype).max
+    outputs, own = run(call, target, planner=lambda *_: splits)
+    assert np.isfinite(outputs).all()
+    for sequence, count in enumerate(shape.counts):
+        expected = reference.attention(sequence, *call.arrays)
+        assert max(error(outputs[sequence, row], expected[row]) for row in range(count)) < (
+            1e-3 if cache == "fp8" else 8e-3
+        )
+    jax.tree.map(np.testing.assert_array_equal, own, call(ops.Backend())[1])
+
+
+@pytest.mark.parametrize(
+    ("shape", "heads"),
+    [(Pass(1, (1, 1)), (2, 1, 128)), (Pass(44, (35, 3)), (2, 2, 32)), (Pass(28, (28, 11), tree=True), (2, 1, 32))],
+)
+def test_delta_rule_and_commit(shape, heads):
+    call = examples.delta_rule(shape, heads)
+    _, _, states, rows = call.arrays
+    outputs, update = run(call, "h100")
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves((outputs, update)))
+    paths, ends = np.zeros((2, shape.size), np.int32), []
+    for sequence, count in enumerate(shape.counts):
+        expected, after = reference.delta_rule(sequence, *call.arrays)
+        assert error(outputs[sequence, :count], expected) < 2e-6
+        path = reference.path_to(np.asarray(rows.parents)[sequence], count - 1)
+        paths[sequence, : len(path)] = path
+        ends.append((len(path), after[count - 1]))
+
+    commit = jax.jit(lambda path: gpu.delta_commit(interpreted("h100"), states, update, path))
+    counts = np.array([count for count, _ in ends], np.int32)
+    in_place = commit(Path(paths, counts, rows.slots, rows.slots))
+    assert all(error(in_place[slot], state) < 2e-6 for slot, (_, state) in enumerate(ends, 1))
+    np.testing.assert_array_equal(in_place[0], states[0])
+
+    snapshot = commit(Path(paths, counts, rows.slots, np.array([0, -1], np.int32)))
+    np.testing.assert_array_equal(snapshot, np.stack([in_place[1], states[1], states[2]]))
+    empty = commit(Path(paths, 0 * counts, rows.slots, np.array([-1, 0], np.int32)))
+    np.testing.assert_array_equal(empty, states[[2, 1, 2]])
+
+
+def test_a_race_would_be_noticed(capfd):
+    def body(x, out, arrived, staged):
+        plgpu.copy_gmem_to_smem(x, staged, arrived)
+        out[...] = staged[...]
+        plgpu.barrier_wait(arrived)
+
+    x = np.ones(128, np.float32)
+    scratch = [plgpu.Barrier(), plgpu.SMEM(x.shape, x.dtype)]
+    outputs = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    racy = launch(body, Chip.named("h100:interpreted"), name="racy", grid={"i": 1}, outputs=outputs, scratch=scratch)
+    try:
+        np.asarray(racy(x))
+        report = capfd.readouterr().out
+    except jax.errors.JaxRuntimeError as raised:
+        report = str(raised)
+        reset_gpu_interpret_mode_state()
+        runtime_tokens.clear()  # or the next interpreted kernel would wait on the one that failed
+        capfd.readouterr()
+    assert "RACE DETECTED" in report
