@@ -39,6 +39,8 @@ def bench(
 
     if sampling not in SAMPLINGS:
         raise JaxedgeError(f"--sampling must be {' or '.join(SAMPLINGS)}, not {sampling!r}")
+    if flags.cache_memory or flags.cache_dir:
+        raise JaxedgeError("bench runs with reuse off, so it takes no --cache-memory or --cache-dir")
     needed = depth + prompt + generate + 1
     if flags.ctx is not None and flags.ctx < needed:
         raise JaxedgeError(f"--ctx is {flags.ctx}, but --depth, --prompt and --generate need {needed} tokens")

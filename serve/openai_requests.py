@@ -102,7 +102,7 @@ class Body(BaseModel):
             frequency_penalty=self.frequency_penalty,
             repetition_penalty=self.repeat_penalty if self.repetition_penalty is None else self.repetition_penalty,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()} or None,
-            seed=None if self.seed == -1 else self.seed,  # llama.cpp's "random"
+            seed=self.seed,
         )
         name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         if (limit := getattr(self, name)) == 0:

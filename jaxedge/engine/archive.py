@@ -8,6 +8,7 @@ import dataclasses
 import hashlib
 import json
 import logging
+import time
 from collections.abc import Iterable
 
 import jax
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 BLOCK_PAGES = 4
 BLOCK = BLOCK_PAGES * PAGE
 MAX_BACKLOG = 2**29  # bytes; with more waiting for the disk, an evicted prefix is dropped rather than delay a request
+PAUSE = 0.005  # seconds that idle saving waits at a time for the disk to catch up
 MIN_GAIN = 16  # tokens that the disk must offer beyond the memory's
 FILE_OVERHEAD = 256  # a bound on a file's header bytes for each array
 
@@ -86,11 +88,11 @@ class Archive:
                 return
 
     def save_one(self) -> bool:
-        """Saves the most valuable prefix that its conversation has not moved past. Returns whether there was one."""
+        """Saves the most valuable prefix that its conversation has not moved past. Returns whether to call again."""
         unsaved = [prefix for prefix in self._worth_keeping() if prefix.odds > PASSED and not prefix.archived]
         if unsaved and self._files.backlog > MAX_BACKLOG:
-            return False
-        if unsaved:
+            time.sleep(PAUSE)
+        elif unsaved:
             self._save(unsaved[0])
         return bool(unsaved)
 

@@ -61,14 +61,14 @@ class Generator:
         if prompt.ndim != 1 or prompt.dtype.kind not in "iu" or not 0 <= prompt.min() <= prompt.max() < size:
             raise RequestError(f"the prompt's token ids must be whole numbers from 0 to {size - 1}", "prompt")
         for token in request.sampling.logit_bias or {}:
-            if not (isinstance(token, int) and 0 <= token < self.model.real_tokens):
+            if not (isinstance(token, int | np.integer) and 0 <= token < self.model.real_tokens):
                 raise RequestError(
                     f"logit_bias takes ids from 0 to {self.model.real_tokens - 1}, not {token!r}", "logit_bias"
                 )
-        if request.max_tokens is not None and request.max_tokens < 1:
-            raise RequestError(f"max_tokens must be at least 1, not {request.max_tokens}", "max_tokens")
-        if not 0 <= (request.logprobs or 0) <= MAX_TOP_LOGPROBS:
-            raise RequestError(f"logprobs can list 0 to {MAX_TOP_LOGPROBS} tokens, not {request.logprobs}", "logprobs")
+        for name, least, most in (("max_tokens", 1, 2**63), ("logprobs", 0, MAX_TOP_LOGPROBS)):
+            value = getattr(request, name)
+            if value is not None and not (isinstance(value, int | np.integer) and least <= value <= most):
+                raise RequestError(f"{name} must be a whole number from {least} to {most}, not {value!r}", name)
         return prompt.astype(np.int32)
 
     def generate(self, request: Request) -> Iterator[Step, None, None]:
@@ -99,8 +99,9 @@ class Generator:
 
     def close(self) -> None:
         """Writes the prefix store to its folder, if it has one."""
-        if self._archive is not None:
+        if self._archive is not None and self._files is not None:
             self._archive.save_all()
+            self._files.close()
 
     def _run(
         self, request: Request, prompt: np.ndarray, sequence: RunningSequence, began: float

@@ -17,6 +17,7 @@ MAX_PREFIXES = 256
 
 # The odds that a later prompt needs a prefix, and could not use a longer one instead.
 LATEST = 1.0  # a conversation's last turn ended or was marked here
+OPENING = 0.3  # the same for a request that continued nothing, which is often a one-off
 FORK = 0.25  # prompts have parted here
 PASSED = 0.03  # its conversation has moved on, so only an edit would come back
 
@@ -52,6 +53,7 @@ class Lease:
     fork: int  # how many of the prompt's tokens some stored prefix shares
     shared: dict[Prefix, int]  # how many tokens each prefix of this salt has in common with the sequence
     compared: int  # as far as this many tokens of it
+    odds: float  # for the prefixes that end its turn or that it marks
     pages: list[int] = field(default_factory=list)
 
 
@@ -79,7 +81,8 @@ class PrefixStore:
             if prefix.turn in continued:
                 prefix.odds, prefix.turn = PASSED, None
         source = max(shared, key=lambda prefix: (usable(prefix), -prefix.length), default=None)
-        lease = Lease(salt, None, 0, max(shared.values(), default=0), shared, len(prompt))
+        odds = LATEST if continued else OPENING
+        lease = Lease(salt, None, 0, max(shared.values(), default=0), shared, len(prompt), odds)
         if source is not None and usable(source):
             source.resumed += 1
             source.used = self.clock
@@ -88,7 +91,7 @@ class PrefixStore:
             self.references[lease.pages] += 1
         for prefix in on_path:
             prefix.used = self.clock
-            prefix.odds = LATEST if prefix.length in marks else FORK if prefix.resumed > 1 else PASSED
+            prefix.odds = odds if prefix.length in marks else FORK if prefix.resumed > 1 else PASSED
         return lease
 
     def grow(self, lease: Lease, length: int) -> None:
@@ -111,6 +114,7 @@ class PrefixStore:
         parent = max((p for p, n in shared.items() if n == p.length), key=lambda p: p.length, default=None)
         if parent is not None and parent.length == len(tokens):
             parent.odds, parent.used, parent.turn = max(parent.odds, odds), self.clock, turn
+            parent.archived = False  # its files may have been evicted, or never written
             return None
         pages = np.array(lease.pages[: -(-len(tokens) // PAGE)], np.int32)
         prefix = Prefix(tokens, lease.salt, pages, None, parent, odds, self.clock, turn, resumed=int(odds == FORK))
@@ -148,6 +152,8 @@ class PrefixStore:
         self.references[victim.pages] -= 1
         if victim.slot is not None:
             self.free_slots.append(victim.slot)
+        if (heir := victim.parent) is not None and victim.odds > heir.odds:  # a prompt that wanted it now resumes there
+            heir.odds, heir.turn, heir.archived = victim.odds, victim.turn, victim.archived
         for prefix in self.prefixes:
             if prefix.parent is victim:
                 prefix.parent = victim.parent

@@ -14,6 +14,15 @@ MAX_STOP_LENGTH = 1024
 Messages = Sequence[Mapping[str, Any]]  # in OpenAI's form
 Tools = Sequence[Mapping[str, Any]]
 
+_TYPES: dict[str, Any] = {
+    "stop": Sequence | None,
+    "ignore_eos": bool,
+    "cache_salt": str,
+    "reasoning": bool | str | None,
+    "chat_template_kwargs": Mapping | None,
+    "parallel_tool_calls": bool,
+}
+
 
 class Options(TypedDict, total=False):
     """The keyword arguments of `Engine`'s methods: the fields of `Sampling`, then those of `Query`."""
@@ -55,6 +64,9 @@ class Query:
     parallel_tool_calls: bool = True  # if not, the reply ends with its first call
 
     def __post_init__(self) -> None:
+        for name, kind in _TYPES.items():
+            if not isinstance(value := getattr(self, name), kind):
+                raise RequestError(f"{name} cannot be of type {type(value).__name__}", name)
         if len(self.stops) > MAX_STOPS or not all(isinstance(s, str) and len(s) <= MAX_STOP_LENGTH for s in self.stops):
             raise RequestError(f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters", "stop")
         if self.prompt is not None and (self.messages or self.tools or self.reasoning or self.chat_template_kwargs):
@@ -68,6 +80,8 @@ class Query:
     def with_options(cls, options: Mapping[str, Any], **subject: Any) -> "Query":
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}")
-        rest = dict(options)
+        rest = {name: value for name, value in options.items() if value is not None}
+        if rest.get("max_tokens") == -1:  # llama.cpp's "no limit"
+            del rest["max_tokens"]
         sampling = {field.name: rest.pop(field.name, None) for field in dataclasses.fields(Sampling)}
         return cls(sampling=Sampling(**sampling), **rest, **subject)

@@ -34,7 +34,7 @@ class Sampling:
     frequency_penalty: float | None = None  # over the reply
     repetition_penalty: float | None = None  # over the prompt and the reply
     logit_bias: Mapping[int, float] | None = None
-    seed: int | None = None
+    seed: int | None = None  # -1 is random, as in llama.cpp
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -44,13 +44,17 @@ class Sampling:
         for name in ("top_k", "seed"):
             if not isinstance(getattr(self, name), numbers.Integral | None):
                 raise RequestError(f"{name} must be a whole number, not {getattr(self, name)!r}", name)
+        if not isinstance(self.logit_bias, Mapping | None):
+            raise RequestError("logit_bias must map token ids to numbers", "logit_bias")
         for token, bias in (self.logit_bias or {}).items():
-            if not -100 <= bias <= 100:
-                raise RequestError(f"logit_bias must be from -100 to 100, not {bias} (token {token})", "logit_bias")
+            if not (isinstance(bias, numbers.Real) and -100 <= float(bias) <= 100):
+                raise RequestError(f"logit_bias must be from -100 to 100, not {bias!r} (token {token})", "logit_bias")
 
     def over(self, defaults: "Sampling") -> "Sampling":
-        """These settings, with the gaps filled from `defaults`."""
-        return dataclasses.replace(defaults, **{name: v for name, v in vars(self).items() if v is not None})
+        """These settings, with the gaps filled from `defaults`. If neither asks for sampling, the choice is greedy."""
+        both = dataclasses.replace(defaults, **{name: v for name, v in vars(self).items() if v is not None})
+        asks = any(value is not None for value in (both.temperature, both.top_k, both.top_p, both.min_p, both.seed))
+        return both if asks else dataclasses.replace(both, temperature=0.0)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from jaxedge.engine.archive import Archive
-from jaxedge.engine.prefixes import FORK, LATEST, PASSED, PrefixStore, Tokens
+from jaxedge.engine.prefixes import FORK, PASSED, PrefixStore, Tokens
 from jaxedge.engine.programs import MARKS
 from jaxedge.engine.runner import Runner
 from jaxedge.engine.sampling import Choice, Controls, History
@@ -44,7 +44,7 @@ class RunningSequence:
         runner.place(self._lease.pages, self.length)
         self.cached = self._last_kept = self.length
 
-        self._marks = dict.fromkeys(marks, LATEST)
+        self._marks = dict.fromkeys(marks, self._lease.odds)
         fork = self._lease.fork
         if all(not 0 <= fork - other < NEAR for other in (self.length, *marks)):
             self._marks[fork] = FORK
@@ -74,7 +74,7 @@ class RunningSequence:
         if self._reply:
             self._keep_if_due()
         else:
-            self._keep(LATEST, ends_turn=True)
+            self._keep(self._lease.odds, ends_turn=True)
         self._grow(self.length + 1)
         result = self._runner.decode(controls, history)
         self._reply.append(token)
@@ -83,7 +83,7 @@ class RunningSequence:
 
     def finish(self) -> None:
         """Keeps whatever was computed, which after a cancelled prefill is its finished chunks."""
-        self._keep(LATEST, ends_turn=True)
+        self._keep(self._lease.odds, ends_turn=True)
         self._store.end(self._lease)
 
     def _resume(self) -> None:

@@ -74,7 +74,7 @@ def start(
     bias[real_tokens:] = -np.inf
     in_prompt = np.zeros(vocab_size, bool)
     in_prompt[np.asarray(prompt)] = True
-    seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed) % 2**64
+    seed = secrets.randbits(64) if sampling.seed is None or sampling.seed == -1 else int(sampling.seed) % 2**64
 
     given = {name: getattr(sampling, name) for name in NEUTRAL}
     fields: dict[str, Any] = {name: np.float32(NEUTRAL[name] if x is None else x) for name, x in given.items()}

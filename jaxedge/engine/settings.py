@@ -1,5 +1,6 @@
 """How an engine runs a model that is already loaded."""
 
+import numbers
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,12 @@ class Settings:
     cache_dir_size: int = 20 * 2**30
 
     def __post_init__(self) -> None:
+        for name in ("reasoning", "reuse"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise JaxedgeError(f"{name} must be True or False, not {value!r}")
+        for name in ("ctx", "cache_memory", "cache_dir_size"):
+            if not isinstance(value := getattr(self, name), numbers.Integral | None):
+                raise JaxedgeError(f"{name} must be a whole number, not {value!r}")
         if self.ctx is not None and self.ctx < 2:
             raise JaxedgeError(f"the context must hold at least 2 tokens, not {self.ctx}")
         if min(self.cache_memory or 0, self.cache_dir_size) < 0:

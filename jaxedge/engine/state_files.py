@@ -4,6 +4,7 @@ A file that cannot be written or trusted costs only a recomputation, so faults a
 """
 
 import contextlib
+import errno
 import hashlib
 import logging
 import os
@@ -29,6 +30,7 @@ HEADER = struct.Struct("<8sI32s32s")  # magic, version, the model's fingerprint,
 
 _NAME = re.compile(r"[0-9a-f]{16}-\d{1,10}-[0-9a-f]{32}\.(?:block|end)")
 _PARTIAL = ".jaxedge-partial-"
+_IN_USE = ".jaxedge-in-use"
 
 
 class StateFiles:
@@ -92,6 +94,10 @@ class StateFiles:
     def wait(self) -> None:
         self._writer.submit(int).result()
 
+    def close(self) -> None:
+        self.wait()
+        self._remove(_IN_USE)
+
     def _open(self) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = self.folder.stat()
@@ -107,7 +113,15 @@ class StateFiles:
             elif _NAME.fullmatch(path.name) and path.is_file():
                 status = path.stat()
                 found.append((status.st_mtime_ns, path.name, status.st_size))
-        tempfile.TemporaryFile(prefix=_PARTIAL, dir=self.folder).close()
+        if (self.folder / _IN_USE).exists():
+            log.warning(
+                "the last user of %s did not stop cleanly; what it had not saved will be recomputed", self.folder
+            )
+        try:
+            (self.folder / _IN_USE).touch(0o600)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # a full disk can still be read
+                raise
         self._sizes = {name: size for _, name, size in sorted(found)}
         self._make_room(0)
         foreign = sum(not name.startswith(self._tag) for name in self._sizes)

@@ -81,6 +81,8 @@ def load(
         raise CheckpointError(f"{name}: the tokenizer has {tokenizer.size} ids, but vocab_size is {config.vocab_size}")
     if tokenizer.eos_id is not None:
         stop_ids |= {tokenizer.eos_id}
+    if impossible := sorted(token for token in stop_ids if not 0 <= token < tokenizer.size):
+        log.warning("%s names stop tokens that its tokenizer lacks: %s", name, impossible)
     weights = read_weights(locate(name), config, quantize, name)
     log.info("loaded %s: %s of weights in %s", name, format_size(tree_bytes(weights)), quantize or "their own format")
     return Model(name, weights, sampling, stop_ids, tokenizer.size, tokenizer)

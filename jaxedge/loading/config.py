@@ -140,7 +140,7 @@ def _rotary(fields: _Fields, head_dim: int, qwen: bool) -> Rotary:
     dims = int(head_dim * rope.number("partial_rotary_factor", 0.25)) if qwen else head_dim
     if dims % 2 or not 0 < dims <= head_dim:
         raise CheckpointError(f"{fields.path}: head_dim {head_dim} and partial_rotary_factor rotate {dims} dimensions")
-    if (theta := rope.number("rope_theta", 10000.0)) <= 1:
+    if (theta := rope.number("rope_theta", None if qwen else 10000.0)) <= 1:
         raise rope.fault("rope_theta", "greater than 1")
     scaling = rope.get("rope_type", rope.get("type", "default"))
     if scaling == "default":
@@ -184,7 +184,9 @@ def read_generation(folder: Path) -> tuple[Sampling, frozenset[int]]:
     names = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
     values = {name: generation.get(name) for name in names}
     if not generation.flag("do_sample", True):
-        values["temperature"] = 0.0
+        values |= dict.fromkeys(("temperature", "top_k", "top_p", "min_p"))
+    elif generation.get("do_sample"):
+        values["temperature"] = generation.get("temperature", 1.0)
     try:
         return Sampling(**values), frozenset(stops)
     except RequestError as error:

@@ -21,14 +21,20 @@ def locate(name: str | os.PathLike[str], *, weights: bool = True) -> Path:
         raise CheckpointError(f"{name} is a file; name the folder that holds config.json and the safetensors files")
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         raise CheckpointError(f"{name!r} is neither a folder nor a hub id of the form owner/name")
-    return _download(name, _SMALL_FILES + (_WEIGHT_FILES if weights else []))
+    return _download(name, weights)
 
 
-def _download(name: str, patterns: list[str]) -> Path:
-    import huggingface_hub  # slow to import, and a folder does not need it
+def _download(name: str, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download, utils  # slow to import, and a folder does not need it
 
+    hidden = not weights and not utils.are_progress_bars_disabled()
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+        if hidden:
+            utils.disable_progress_bars()
+        return Path(snapshot_download(name, allow_patterns=_SMALL_FILES + (_WEIGHT_FILES if weights else [])))
     except Exception as error:  # the hub's, the HTTP client's or the disk's
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise HubError(f"{name} is not a folder, and the Hugging Face hub did not provide it: {reason}") from error
+    finally:
+        if hidden:
+            utils.enable_progress_bars()

@@ -37,7 +37,13 @@ class Cache(struct.PyTreeNode):
 
     def fork(self) -> "Cache":
         """A copy, which stays valid when this cache is donated to a step."""
+        self.require_valid()
         return jax.tree.map(jnp.copy, self)
+
+    def require_valid(self) -> None:
+        array = jax.tree.leaves(self.layers[0])[0]
+        if isinstance(array, Array) and not isinstance(array, jax.core.Tracer) and array.is_deleted():
+            raise JaxedgeError("this cache was donated to an earlier step; use the one it returned, or fork() it first")
 
 
 class Pending(struct.PyTreeNode):
@@ -50,6 +56,8 @@ class Pending(struct.PyTreeNode):
 
 def new_cache(config: Config, capacity: int) -> Cache:
     """An empty cache for one sequence of up to `capacity` tokens."""
+    if not isinstance(config, Config):
+        raise JaxedgeError(f"new_cache takes a model's `config`, not a {type(config).__name__}")
     if not isinstance(capacity, numbers.Integral) or not 0 < capacity < 2**31:
         raise JaxedgeError(f"a cache's capacity must be a positive whole number of tokens, not {capacity!r}")
     return allocate(config, int(capacity))

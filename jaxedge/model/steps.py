@@ -100,7 +100,7 @@ def commit(cache: Cache, pending: Pending, path: Ids) -> Cache:
 def _forward(weights: Weights, cache: Cache, tokens: Int32[Array, " T"]) -> tuple[Float32[Array, "T V"], Cache]:
     hidden, pending = read_chunk(weights, cache, tokens, len(tokens))
     cache = commit_chains(cache, pending)
-    return _logits(weights, cache, hidden), cache
+    return _logits(weights, cache, tokens, hidden), cache
 
 
 @functools.partial(jax.jit, donate_argnames="cache")
@@ -109,7 +109,7 @@ def _advance(
 ) -> tuple[Float32[Array, " V"], Cache]:
     hidden, pending = read_chunk(weights, cache, tokens, count)
     cache = commit_chains(cache, pending)
-    return _logits(weights, cache, hidden[count - 1][None])[0], cache
+    return _logits(weights, cache, tokens, hidden[count - 1][None])[0], cache
 
 
 @jax.jit
@@ -118,7 +118,7 @@ def _verify(
 ) -> tuple[Float32[Array, "T V"], Pending]:
     rows = Rows.trees(jnp.zeros(1, jnp.int32), jnp.full(1, len(tokens), jnp.int32), parents[None])
     hidden, pending = run_pass(weights, cache, tokens[None], rows)
-    return _logits(weights, cache, hidden[0]), pending
+    return _logits(weights, cache, tokens, hidden[0]), pending
 
 
 @functools.partial(jax.jit, donate_argnames="cache")
@@ -126,9 +126,12 @@ def _commit(cache: Cache, pending: Pending, path: Int32[Array, " L"]) -> Cache:
     return commit_path(cache, pending, jnp.maximum(path, 0)[None], (path >= 0).sum(dtype=jnp.int32)[None])
 
 
-def _logits(weights: Weights, cache: Cache, hidden: Float32[Array, "T D"]) -> Float32[Array, "T V"]:
-    """Inside the caller's own jit an overflow cannot raise, so it gives NaN."""
-    return jnp.where(cache.lengths[0] <= cache.capacity, unembed(weights, hidden), jnp.nan)
+def _logits(
+    weights: Weights, cache: Cache, tokens: Int32[Array, " T"], hidden: Float32[Array, "M D"]
+) -> Float32[Array, "M V"]:
+    """Inside the caller's own jit an overflow or a bad id cannot raise, so it gives NaN."""
+    known = ((tokens >= 0) & (tokens < weights.config.vocab_size)).all()
+    return jnp.where(known & (cache.lengths[0] <= cache.capacity), unembed(weights, hidden), jnp.nan)
 
 
 def _architecture(config: Config) -> Config:
@@ -145,11 +148,14 @@ def _integers(value: Ids, name: str, ndim: int) -> np.ndarray | Array:
     array = jnp.asarray(value) if traced else np.asarray(value)
     if array.ndim != ndim or array.size == 0 or not jnp.issubdtype(array.dtype, jnp.integer):
         wanted = "one or more integers in a flat sequence" if ndim else "one integer"
-        raise JaxedgeError(f"{name} must be {wanted}, not {array.dtype}{list(array.shape)}")
+        found = f"{array.dtype}{list(array.shape)}" if array.size else "empty"
+        raise JaxedgeError(f"{name} must be {wanted}, not {found}")
     return array.astype(np.int32) if traced else array.astype(np.int64).clip(-(2**31), 2**31 - 1).astype(np.int32)
 
 
 def _token_ids(weights: Weights, tokens: Ids, ndim: int) -> np.ndarray | Array:
+    if not isinstance(weights, Weights):
+        raise JaxedgeError(f"a step takes a model's `weights`, not a {type(weights).__name__}")
     ids, size = _integers(tokens, "tokens" if ndim else "token", ndim), weights.config.vocab_size
     if not isinstance(ids, Array) and not 0 <= ids.min() <= ids.max() < size:
         raise JaxedgeError(f"token ids must be from 0 to {size - 1}, and these run from {ids.min()} to {ids.max()}")
@@ -158,12 +164,13 @@ def _token_ids(weights: Weights, tokens: Ids, ndim: int) -> np.ndarray | Array:
 
 def _check_room(cache: Cache, count: int, weights: Weights | None = None) -> int | None:
     """Raises before anything is donated. Returns the cache's length, unless that is being traced."""
+    if not isinstance(cache, Cache):
+        raise JaxedgeError(f"a step takes a cache from new_cache, not a {type(cache).__name__}")
+    cache.require_valid()
     if weights is not None and _architecture(cache.config) != _architecture(weights.config):
         raise JaxedgeError("this cache was made for another model; use new_cache(weights.config, capacity)")
     if isinstance(cache.lengths, jax.core.Tracer):
         return None
-    if cache.lengths.is_deleted():
-        raise JaxedgeError("this cache was donated to an earlier step; use the one it returned, or cache.fork() first")
     length = int(np.asarray(cache.lengths)[0])
     if length + count > cache.capacity:
         raise ContextLengthError(f"the cache holds {length} of {cache.capacity} tokens, so {count} more do not fit")

@@ -17,7 +17,7 @@ NAMES = ("auto", "cpu", "gpu", "xla")
 
 @functools.cache
 def select_backend(name: str = "auto") -> Backend:
-    """The back end for JAX's default device. "auto" may fall back to the twins; one asked for by name runs or raises."""
+    """The back end for JAX's default device. "auto" may fall back to the twins; a named one runs or raises."""
     if name not in NAMES:
         raise JaxedgeError(f"the back end must be one of {', '.join(NAMES)}, not {name!r}")
     try:

@@ -4,12 +4,13 @@ import errno
 import os
 import shutil
 import stat
+import time
 
 import pytest
 
 import jaxedge
 from jaxedge import JaxedgeError, Settings
-from jaxedge.engine import state_files
+from jaxedge.engine import archive, state_files
 from jaxedge.engine.generator import Generator
 from tests.conftest import DATA
 from tests.engine.conftest import CTX
@@ -27,26 +28,39 @@ def start(model, folder, **options):
 def saved(model, tmp_path):
     generator = start(model, tmp_path / "new" / "cache")
     run(generator, PROMPT)
-    assert not any(generator.settings.cache_dir.iterdir()), "a request wrote to the disk"
+    assert not any(generator.settings.cache_dir.glob("[!.]*")), "a request wrote to the disk"
     generator.close()
     return generator.settings.cache_dir
 
 
-def test_a_restart_keeps_the_prompt_privately(model, cold, saved):
+def test_a_restart_keeps_the_prompt_privately(model, cold, saved, caplog):
     assert cached(start(model, saved), cold, NEXT, cache_salt="other") == 0
+    assert "cleanly" not in caplog.text
     assert cached(start(model, saved), cold, NEXT) == 600
     assert {stat.S_IMODE(path.stat().st_mode) for path in saved.iterdir()} == {0o600}
     assert stat.S_IMODE(saved.stat().st_mode) == 0o700
     assert len(list(saved.glob("*.block"))) == 2  # shared by all the prefixes
 
 
-def test_idle_time_saves_without_a_clean_exit(model, cold, tmp_path):
-    generator = start(model, tmp_path)
-    run(generator, PROMPT)
+def rest(generator):
     while generator.idle():
         pass
     generator._files.wait()
+
+
+def test_idle_time_saves_everything_without_a_clean_exit_even_on_a_slow_disk(
+    model, cold, tmp_path, monkeypatch, caplog
+):
+    replace = os.replace
+    monkeypatch.setattr(archive, "MAX_BACKLOG", 0)
+    monkeypatch.setattr(os, "replace", lambda *paths: time.sleep(0.02) or replace(*paths))
+    generator = start(model, tmp_path)
+    run(generator, PROMPT)
+    run(generator, noise(50, 2))
+    rest(generator)
+    assert "cleanly" not in caplog.text
     assert cached(start(model, tmp_path), cold, NEXT) == 600
+    assert "did not stop cleanly" in caplog.text
 
 
 def test_an_evicted_conversation_comes_back_from_the_disk(model, cold, tmp_path):
@@ -114,23 +128,26 @@ def test_other_weights_or_formats_are_refused(hybrid, tiny_path, tmp_path, caplo
     assert "other weights or settings" in caplog.text
 
 
-def test_a_full_disk_is_reported_and_leaves_nothing_behind(model, cold, tmp_path, monkeypatch, caplog):
+def test_a_full_disk_is_reported_leaves_nothing_behind_and_is_tried_again(model, cold, tmp_path, monkeypatch, caplog):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     generator = start(model, tmp_path)
     run(generator, PROMPT)
     monkeypatch.setattr(state_files.os, "replace", full)
-    generator.close()
-    assert "No space left" in caplog.text
-    assert not any(tmp_path.iterdir())
-    assert cached(generator, cold, NEXT) == 600
+    rest(generator)
+    assert caplog.text.count("No space left") == 1
+    assert [path.name for path in tmp_path.iterdir()] == [".jaxedge-in-use"]
+    monkeypatch.undo()
+    assert cached(generator, cold, PROMPT) == 599
+    rest(generator)
+    assert cached(start(model, tmp_path), cold, NEXT) == 600
 
 
 def test_an_interrupted_write_is_cleared_and_other_files_are_left(model, tmp_path, caplog):
     (tmp_path / ".jaxedge-partial-x").write_bytes(b"half")
     (tmp_path / "notes.block").write_bytes(bytes(1000))
-    start(model, tmp_path, cache_dir_size=10)
+    start(model, tmp_path, cache_dir_size=10).close()
     assert [path.name for path in tmp_path.iterdir()] == ["notes.block"]
     assert "interrupted" in caplog.text
 

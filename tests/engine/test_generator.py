@@ -67,6 +67,32 @@ def test_bad_requests(cold, bad, param):
     assert raised.value.param == param
 
 
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"max_tokens": 2.5},
+        {"max_tokens": "3"},
+        {"logprobs": 1.5},
+        {"stop": 5},
+        {"logit_bias": {5: "a"}},
+        {"cache_salt": 1},
+        {"logit_bias": [5]},
+    ],
+)
+def test_options_of_the_wrong_type_are_refused_before_any_work(model, cold, bad):
+    with pytest.raises(RequestError, match=next(iter(bad))):
+        jaxedge.Engine(model, cold.settings, cold).complete([1], **bad)
+
+
+def test_none_and_minus_one_mean_what_they_do_over_http(model, cold):
+    reply = jaxedge.Engine(model, cold.settings, cold).complete(
+        noise(CTX - 2), max_tokens=-1, cache_salt=None, ignore_eos=True
+    )
+    assert reply.timings.predicted_n == 2
+    with pytest.raises(JaxedgeError, match="True or False"):
+        Settings(reasoning="off")
+
+
 def test_no_request_causes_a_compile(parrot, tmp_path, caplog):
     settings = Settings(ctx=700, cache_dir=tmp_path, cache_memory=500_000)  # a size that no other test has compiled
     generator = Generator(parrot, settings)

@@ -124,6 +124,18 @@ def test_conversations_and_side_requests_live_side_by_side_in_a_small_store(hybr
         run(generator, noise(40, 100 + turn), marks=[36])
 
 
+def test_an_edited_conversation_outlives_older_one_off_requests(model):
+    generator, text = Generator(model, Settings(ctx=CTX)), noise(900)
+    for turn in range(1, 7):
+        run(generator, text[: 150 * turn], marks=[150 * turn - 4])
+        run(generator, noise(700, turn), marks=[696])
+    text[880] ^= 1
+    run(generator, text, marks=[896])
+    for seed in range(10, 25):
+        run(generator, noise(130, seed), marks=[126])
+    assert run(generator, [*text, 1, 2])[1].cache_n >= 896
+
+
 def test_snapshots_cost_no_pass_and_a_fork_copies_one_page(generator, monkeypatch):
     runner, passes, copies = generator._runner, [], []
     prefill, copy = runner.prefill, runner.copy

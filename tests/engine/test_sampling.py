@@ -79,10 +79,10 @@ def test_greedy_applies_penalties_and_logprobs_ignore_them():
 
 def test_a_seed_repeats_and_no_seed_does_not():
     first, again, other, high, *unseeded = (
-        choices(Sampling(top_k=20, seed=s)).token.tolist() for s in (-7, -7, 7, 7 + 2**32, None, None)
+        choices(Sampling(top_k=20, seed=s)).token.tolist() for s in (-7, -7, 7, 7 + 2**32, None, None, -1, -1)
     )
     assert first == again != other != high
-    assert unseeded[0] != unseeded[1]
+    assert len(set(map(tuple, unseeded))) == 4
 
 
 def test_top_k_breaks_ties_like_a_full_search():

@@ -92,7 +92,8 @@ def test_bad_files_are_named(folder, change, message):
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_bias": True}, "attention_bias"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e7}}, "longrope"),
+        ({"rope_parameters": {"rope_theta": None}}, "rope_theta .* is missing"),
         ({"tie_word_embeddings": True}, "separate lm_head"),
         ({"eos_token_id": "end"}, "eos_token_id"),
         ({"vocab_size": 300}, "tokenizer has 499 ids"),
@@ -133,6 +134,22 @@ def test_missing_things_are_named(folder, tiny_path):
 def test_options_that_cannot_be_honoured_are_refused(parrot_path, options):
     with pytest.raises(JaxedgeError, match=next(iter(options))):
         jaxedge.load(parrot_path, **options)
+
+
+@pytest.mark.parametrize(
+    ("file", "asked", "temperature"),
+    [
+        ({}, Sampling(), 0),
+        ({}, Sampling(presence_penalty=1), 0),
+        ({}, Sampling(top_p=0.9), None),
+        ({"do_sample": True}, Sampling(), 1),
+        ({"temperature": 0.6}, Sampling(), 0.6),
+        ({"do_sample": False, "temperature": 0.6, "top_k": 5}, Sampling(), 0),
+    ],
+)
+def test_decoding_is_greedy_unless_something_asks_for_sampling(folder, file, asked, temperature):
+    (folder / "generation_config.json").write_text(json.dumps(file))
+    assert asked.over(read_generation(folder)[0]).temperature == temperature
 
 
 def test_a_model_too_large_says_what_would_fit(parrot_path, monkeypatch):

@@ -97,6 +97,8 @@ def test_a_fork_outlives_donation(model, decoded):
     jaxedge.decode(model.weights, cache, 1)
     with pytest.raises(JaxedgeError, match="donated"):
         jaxedge.decode(model.weights, cache, 1)
+    with pytest.raises(JaxedgeError, match="donated"):
+        cache.fork()
     assert_same(jaxedge.decode(model.weights, fork, TOKENS[9])[0], decoded[0][9])
 
 
@@ -104,7 +106,8 @@ def test_overflow_raises_and_keeps_the_cache_or_gives_nan_when_traced(parrot):
     cache = jaxedge.new_cache(parrot.config, 4)
     with pytest.raises(jaxedge.ContextLengthError, match="0 of 4 tokens, so 5 more"):
         jaxedge.prefill(parrot.weights, cache, [1] * 5)
-    assert np.isnan(jax.jit(jaxedge.forward)(parrot.weights, cache, np.ones(5, np.int32))[0]).all()
+    for tokens in ([1] * 5, [1, 512], [-1, 1]):
+        assert np.isnan(jax.jit(jaxedge.forward)(parrot.weights, cache, np.array(tokens))[0]).all()
 
 
 @pytest.mark.parametrize("tokens", [[], [[1]], [1.5], [512], [-1], [2**40], [-(2**32)], "text"])
@@ -123,6 +126,10 @@ def test_bad_trees_paths_and_caches(parrot):
             jaxedge.commit(cache, pending, path)
     with pytest.raises(JaxedgeError, match="verified after 0 tokens, but this cache holds 2"):
         jaxedge.commit(jaxedge.commit(cache, pending, [0, 2]), pending, [0, 2])
+    with pytest.raises(JaxedgeError, match="`weights`, not a Model"):
+        jaxedge.decode(parrot, jaxedge.new_cache(parrot.config, 8), 1)
+    with pytest.raises(JaxedgeError, match="`config`, not a Model"):
+        jaxedge.new_cache(parrot, 8)
     with pytest.raises(JaxedgeError, match="another model"):
         jaxedge.decode(parrot.weights, jaxedge.new_cache(dataclasses.replace(parrot.config, head_dim=16), 8), 1)
 
