@@ -33,7 +33,7 @@ def bench(
     random_weights: Annotated[bool, typer.Option("--random-weights", help="Needs only a config.json.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Measure prefill and decode speed, with reuse off."""
+    """Measure prefill and decode speed, with reuse off, and with speculation off unless a flag asks for it."""
     from jaxedge.engine.generator import Generator
     from jaxedge.loading import load_random
 
@@ -44,7 +44,10 @@ def bench(
     needed = depth + prompt + generate + 1
     if flags.ctx is not None and flags.ctx < needed:
         raise JaxedgeError(f"--ctx is {flags.ctx}, but --depth, --prompt and --generate need {needed} tokens")
-    settings = dataclasses.replace(flags, no_reuse=True, ctx=flags.ctx or needed).settings()
+    # A reply to a random prompt soon repeats itself, which would flatter any drafter.
+    speculate = flags.speculate or ("auto" if flags.tree or flags.draft_vocab is not None else "off")
+    flags = dataclasses.replace(flags, no_reuse=True, ctx=flags.ctx or needed, speculate=speculate)
+    settings = flags.settings()
     loaded = load_random(model, **flags.prepare()) if random_weights else flags.load(model)
     generator = Generator(loaded, settings)
 

@@ -40,7 +40,9 @@ def compare(
     instruction_set: Annotated[str | None, typer.Option(help="To match a peer built for an older processor.")] = None,
 ) -> None:
     """Print the median speeds and their ratios. llama.cpp gets the better of flash attention on and off."""
-    flags = EngineFlags(ctx=depth + prompt + generate + 1, quantize="nvfp4", no_reuse=True, threads=threads)
+    flags = EngineFlags(
+        ctx=depth + prompt + generate + 1, quantize="nvfp4", no_reuse=True, speculate="off", threads=threads
+    )
     loading = flags.prepare()
     if instruction_set is not None:
         loading["backend"] = dataclasses.replace(loading["backend"], target=instruction_set)

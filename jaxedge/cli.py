@@ -26,7 +26,7 @@ def run(app: typer.Typer) -> None:
     """Runs commands with the project's logging, and with bad input reported in one line."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
-    for name in ("jaxedge", "serve", "evals"):
+    for name in ("jaxedge", "serve", "evals", "checkpoints"):
         logger = logging.getLogger(name)
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)

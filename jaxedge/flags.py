@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from jaxedge.engine.settings import Settings, parse_size
+from jaxedge.engine.settings import Settings, Speculate, parse_size, parse_tree
 from jaxedge.errors import HubError, JaxedgeError
 
 if TYPE_CHECKING:
@@ -23,6 +23,19 @@ log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "Qwen/Qwen3.5-0.8B"
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+# MLPerf's closed division allows the model's own head and no other drafter. This is NVIDIA's tree.
+PRESETS: dict[str, dict[str, Any]] = {
+    "mlperf": {
+        "speculate": "mtp",
+        "tree": "8,2,16",
+        "draft_vocab": 0,
+        "quantize": "nvfp4",
+        "kv_cache": "fp8",
+        "ctx": 32768,
+        "reasoning": "off",
+    }
+}
 
 
 def _flag(text: str, *names: str, **options: Any) -> Any:
@@ -36,7 +49,11 @@ class EngineFlags:
     kv_cache: Annotated[Literal["bfloat16", "fp8"] | None, _flag("How KV is stored; bfloat16 by default.")] = None
     activations: Annotated[Literal["auto", "16", "fp8", "nvfp4"], _flag("How matmul inputs are rounded.")] = "auto"
     exact: Annotated[bool, _flag("Keep activations and the cache in float32.", "--exact")] = False
-    reasoning: Annotated[Literal["on", "off"], _flag("Whether the model thinks when a request does not say.")] = "off"
+    reasoning: Annotated[Literal["on", "off"] | None, _flag("Whether the model thinks unasked; off by default.")] = None
+    speculate: Annotated[Speculate | None, _flag("Who drafts. By default auto, which merges mtp and lookup.")] = None
+    tree: Annotated[str | None, _flag("Fix the draft's size, such as 8,2,16.", metavar="STEPS,TOPK,NODES")] = None
+    draft_vocab: Annotated[int | None, _flag("Tokens that the MTP head drafts among; 0 is all.", metavar="N")] = None
+    preset: Annotated[Literal["mlperf"] | None, _flag("MLPerf Edge Agentic's settings, for flags not given.")] = None
     no_reuse: Annotated[bool, _flag("Compute every prompt from its start.", "--no-reuse")] = False
     cache_memory: Annotated[str | None, _flag("Memory for stored prefixes, such as 4G.", metavar="SIZE")] = None
     cache_dir: Annotated[Path | None, _flag("Keep stored prefixes here across restarts.", metavar="DIR")] = None
@@ -44,7 +61,20 @@ class EngineFlags:
     threads: Annotated[int | None, _flag("Threads for the CPU kernels. By default, one for each core.")] = None
     backend: Annotated[Literal["auto", "cpu", "gpu", "xla"], _flag("Which kernels run; xla uses none.")] = "auto"
 
+    def __post_init__(self) -> None:
+        if self.preset is None:
+            return
+        if self.exact:
+            raise JaxedgeError(f"--preset {self.preset} sets an FP8 cache, so it cannot go with --exact")
+        unused = {"off": ("tree", "draft_vocab"), "lookup": ("draft_vocab",)}.get(self.speculate or "", ())
+        for name, value in PRESETS[self.preset].items():
+            if getattr(self, name) is None and name not in unused:
+                object.__setattr__(self, name, value)
+
     def settings(self) -> Settings:
+        for name, value in PRESETS.get(self.preset or "", {}).items():
+            if getattr(self, name) not in (None, value):
+                log.warning("--%s overrides the %s preset's %s", name.replace("_", "-"), self.preset, value)
         if self.cache_dir_size is not None and self.cache_dir is None:
             raise JaxedgeError("--cache-dir-size needs --cache-dir")
         return Settings(
@@ -54,6 +84,10 @@ class EngineFlags:
             cache_memory=None if self.cache_memory is None else parse_size(self.cache_memory),
             cache_dir=self.cache_dir,
             cache_dir_size=Settings.cache_dir_size if self.cache_dir_size is None else parse_size(self.cache_dir_size),
+            reuse_replies=self.preset != "mlperf",
+            speculate=self.speculate or "auto",
+            tree=None if self.tree is None else parse_tree(self.tree),
+            draft_vocab=self.draft_vocab,
         )
 
     def prepare(self) -> dict[str, Any]:
@@ -67,9 +101,8 @@ class EngineFlags:
             if backend.name != "cpu":
                 raise JaxedgeError(f"--threads sets the CPU kernels' threads, and the back end is {backend.name}")
             library.set_threads(self.threads)
-        return {name: getattr(self, name) for name in ("quantize", "exact", "kv_cache", "activations")} | {
-            "backend": backend
-        }
+        options = {name: getattr(self, name) for name in ("quantize", "exact", "kv_cache", "activations")}
+        return options | {"backend": backend, "mtp": self.speculate not in ("off", "lookup")}
 
     def load(self, name: str | None) -> "Model":
         """Only the default model has a fallback: one that the user named is never replaced."""

@@ -50,7 +50,7 @@ def query_type(cache_type: jnp.dtype) -> jnp.dtype:
     return jnp.dtype(jnp.float16 if cache_type == jnp.float8_e4m3fn else jnp.bfloat16)
 
 
-@functools.partial(jax.jit, static_argnames=["chip", "size", "sharing", "splits"])
+@functools.partial(jax.jit, static_argnames=["chip", "size", "sharing", "splits", "skip"])
 def attention(
     q: Float[Array, "B G R D"],
     keys: Source,
@@ -61,10 +61,12 @@ def attention(
     size: int,
     sharing: int,
     splits: int,
+    skip: int = 0,
 ) -> tuple[Float[Array, "splits B G kept D"], Float32[Array, "splits B G R"]]:
     """softmax₂(q kᵀ) v over each part of the context, and the base-2 logarithm of that part's weight.
 
-    `size` rows of a pass, with `sharing` heads each, are padded to R, a multiple of 64.
+    `size` rows of a pass, with `sharing` heads each, are padded to R, a multiple of 64. No row sees the first `skip`
+    committed tokens, which must be finite.
     """
     batch, groups, rows, width = q.shape
     kept = min(rows, -(-size * sharing // 8) * 8)  # a decode step writes 8 rows, not 64
@@ -106,6 +108,8 @@ def attention(
             ends = is_own * (row + 1 + committed * PAGE - length) + length - step * PAGE
             columns = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=ACCUMULATOR)
             scores = jnp.where(columns < spread(ends, scores.shape, 0, ACCUMULATOR), scores, _HIDDEN)
+            if skip:
+                scores = jnp.where(columns >= (1 - is_own) * (skip - step * PAGE), scores, _HIDDEN)
             if extent.visible is None:
                 return scores
 

@@ -33,7 +33,7 @@ def test_bench_needs_only_a_config(parrot_path, tmp_path):
 
 
 def test_bench_really_prefills_the_depth_and_times_the_prompt_apart(parrot, monkeypatch):
-    generator, chunks = Generator(parrot, Settings(ctx=4608, reuse=False)), []
+    generator, chunks = Generator(parrot, Settings(ctx=4608, reuse=False, speculate="off")), []
     prefill = generator._runner.prefill
     monkeypatch.setattr(
         generator._runner, "prefill", lambda chunk, marks: chunks.append(len(chunk)) or prefill(chunk, marks)

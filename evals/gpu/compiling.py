@@ -18,7 +18,9 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
+from jaxedge.engine import speculator
 from jaxedge.engine.programs import MARKS, programs
+from jaxedge.engine.settings import Settings
 from jaxedge.errors import JaxedgeError
 from jaxedge.loading.plan import Quantize
 from jaxedge.loading.random import random_weights
@@ -28,6 +30,7 @@ from jaxedge.model.steps import _commit, _verify
 from jaxedge.model.trunk import Weights
 from jaxedge.ops import Backend
 from jaxedge.ops.select import require_gpu_kernels
+from jaxedge.speculation.plan import Plan
 from pallas_kernels.chips import Chip
 
 log = logging.getLogger(__name__)
@@ -64,7 +67,7 @@ class Kernel:
 class Program:
     memory_bytes: int  # weights, cache, outputs and temporaries
     temporary_bytes: int
-    launches: int
+    launches: int  # outside loops
     kernel_launches: int  # those that are Mosaic kernels
     cache_copies: int
 
@@ -100,9 +103,12 @@ def compile_model(
     with _kernel_reports() as kernels:
         for config in configs:
             config = dataclasses.replace(config, backend=KernelsOnly("gpu", chip.name, layout="gpu"))
-            weights = jax.eval_shape(lambda config=config: random_weights(config, quantize))
-            cache = jax.eval_shape(lambda config=config: allocate(config, ctx, snapshots=MARKS))
-            steps = programs(weights, cache) | tree_programs(weights, cache)
+            weights, cache = _shapes(config, quantize, ctx)
+            plan = Plan.of(Settings(), config)
+            assert plan is not None
+            steps = programs(weights, cache) | speculator.programs(weights, cache, plan) | tree_programs(weights, cache)
+            # The engine decodes token by token only with speculation off, and then it drops the head.
+            steps["decode"] = programs(*_shapes(dataclasses.replace(config, mtp=False), quantize, ctx))["decode"]
             if unknown := set(only or ()) - steps.keys():
                 raise JaxedgeError(f"there is no program {min(unknown)!r}; there are {', '.join(steps)}")
             for name in only or steps:
@@ -110,6 +116,10 @@ def compile_model(
                 log.info("compiling %s", title)
                 compiled[title] = _describe(compile_for(device, *steps[name]), cache)
     return Report(chip.name, kernels, compiled)
+
+
+def _shapes(config: Config, quantize: Quantize, ctx: int) -> tuple[Weights, Cache]:
+    return jax.eval_shape(lambda: (random_weights(config, quantize), allocate(config, ctx, snapshots=MARKS)))
 
 
 def tree_programs(weights: Weights, cache: Cache) -> dict[str, tuple[Any, tuple[Any, ...]]]:
@@ -139,7 +149,9 @@ def absent_device(chip: Chip) -> Any:
 
 def compile_for(device: Any, function: Any, arguments: tuple[Any, ...]) -> Any:
     sharding = jax.sharding.NamedSharding(jax.sharding.Mesh([device], ("device",)), jax.P())
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
+    shapes = jax.tree.map(
+        lambda x: x if isinstance(x, int) else jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments
+    )
     with jax.default_device(device):
         return function.lower(*shapes).compile()
 
@@ -160,7 +172,7 @@ def _describe(compiled: Any, cache: Cache) -> Program:
         temporary_bytes=memory.temp_size_in_bytes,
         launches=len(re.findall(r" (?:fusion|custom-call|copy)\(", main)),
         kernel_launches=main.count('custom_call_target="mosaic_gpu'),
-        cache_copies=count_copies(hlo, {leaf.shape for leaf in jax.tree.leaves(cache.layers)}),
+        cache_copies=count_copies(hlo, {leaf.shape for leaf in jax.tree.leaves(cache.layers) if leaf.ndim > 2}),
     )
 
 

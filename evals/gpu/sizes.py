@@ -24,6 +24,7 @@ QWEN_27B = Config(
     attention_gate=True,
     qk_norm=True,
     zero_centred_norms=True,
+    mtp=True,
 )
 
 

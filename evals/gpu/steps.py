@@ -42,7 +42,7 @@ def steps(results: dict[str, Result], toy: bool) -> dict[str, Callable[[], Resul
     }
     table |= {f"check {name}": step(bench.check, name) for name in check.kernel_names(chip)}
     table["bandwidth"] = bench.bandwidth
-    table |= {f"model {name}": step(bench.model, name, "16") for name in ("decode", "prefill", "tree")}
+    table |= {f"model {name}": step(bench.model, name, "16") for name in ("decode", "prefill", "tree", "round")}
 
     first = next(iter(sizes.matmuls))
     for name, rows in [(first, 1), (first, sizes.chunk), *((name, sizes.nodes) for name in sizes.matmuls)]:
@@ -101,10 +101,11 @@ class Bench:
     def model(self, name: str, activations: Activations, twins: bool = False) -> Result:
         backend = Backend(layout="gpu") if twins else self.backend
         config = dataclasses.replace(self.sizes.config, backend=backend, activations=activations, kv_cache="fp8")
+        config = dataclasses.replace(config, mtp=name in ("prefill", "round"))
         result: Result = getattr(TimedModel(config, self.sizes), name)()
         if name == "decode":
             result |= self._rate(result["bytes"], result["ms"] / 1e3)
-        if name == "tree" and "ms" in self.results.get("model decode", {}):
+        if name in ("tree", "round") and "ms" in self.results.get("model decode", {}):
             result["over_decode"] = result["ms"] / self.results["model decode"]["ms"]
         return result | {"disabled": sorted(backend.disabled)}
 

@@ -4,16 +4,19 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxedge.engine import programs
+from jaxedge.engine import programs, rounds, speculator
+from jaxedge.engine.settings import Settings
 from jaxedge.loading.random import random_weights
 from jaxedge.memory import tree_bytes
 from jaxedge.model.cache import Cache, new_cache
 from jaxedge.model.config import Config
 from jaxedge.model.steps import _commit, _verify
+from jaxedge.speculation.plan import Plan
 
 from .sizes import Sizes
 from .supervisor import Result
@@ -54,6 +57,27 @@ class TimedModel:
             return logits, _commit(cache, pending, path)
 
         return self._at_two_depths(step)
+
+    def round(self) -> Result:
+        """Verifies a full tree, commits, and drafts the next with lookup and half as many steps of the head."""
+        nodes = self.sizes.nodes
+        plan = Plan.of(Settings(tree=(nodes // 2, 2, nodes)), self.weights.config)
+        assert plan is not None
+        steps = speculator.programs(self.weights, self.cache, plan)
+        *_, controls, history, _, guide, costs, _ = steps[f"round {nodes}"][1]
+        guide = guide.replace(shortlist=speculator.new_shortlist(self.weights, plan))
+        controls, guide, costs = jax.device_put((controls, guide, costs))
+        text, known = steps["draft"][1][3:5]
+        drafter, self.cache = rounds.draft_step(self.weights, self.cache, history, text, known, guide, costs)
+
+        def step(cache: Cache) -> tuple[Any, Cache]:
+            nonlocal history
+            report, history, _, cache = rounds.round_step(
+                self.weights, cache, controls, history, drafter, guide, costs, nodes
+            )
+            return report, cache
+
+        return self._at_two_depths(step) | {"nodes": int(drafter.draft.count)}
 
     def _at_two_depths(self, step: Callable[[Cache], tuple[Any, Cache]]) -> Result:
         def advance(lengths: Array, state: tuple[Any, Cache]) -> tuple[Any, Cache]:

@@ -19,7 +19,7 @@ from jaxedge.engine.prefixes import PASSED, Lease, Prefix, PrefixStore, Tokens
 from jaxedge.engine.runner import Runner
 from jaxedge.engine.state_files import StateFiles
 from jaxedge.memory import format_size
-from jaxedge.model.cache import DeltaState
+from jaxedge.model.cache import Recurrent
 from jaxedge.model.trunk import Weights
 from jaxedge.ops import PAGE, KVPages
 from jaxedge.quant import Weight
@@ -66,12 +66,12 @@ class Archive:
         for layer in runner.cache.layers:
             size = sum(array.nbytes // len(array) for array in jax.tree.leaves(layer))
             self._page_size += size * isinstance(layer, KVPages)
-            self._state_size += size * isinstance(layer, DeltaState)
+            self._state_size += size * isinstance(layer, Recurrent)
             self._overhead += 2 * FILE_OVERHEAD
         store.on_evict = self._evicted
 
     def warm_up(self) -> None:
-        for kind, count in ((KVPages, BLOCK_PAGES), (DeltaState, 1)):
+        for kind, count in ((KVPages, BLOCK_PAGES), (Recurrent, 1)):
             self._runner.write(kind, [-1] * count, self._runner.read(kind, [0] * count))
 
     def restore(self, lease: Lease, prompt: Tokens) -> None:
@@ -170,7 +170,7 @@ class Archive:
                 for n, pool in enumerate(pools)
             }
             if name.endswith(".end") and prefix.slot is not None:
-                arrays |= {f"state.{n}": x for n, x in enumerate(self._runner.read(DeltaState, [prefix.slot]))}
+                arrays |= {f"state.{n}": x for n, x in enumerate(self._runner.read(Recurrent, [prefix.slot]))}
             self._files.write(name, arrays)
         self._files.touch(reversed(sizes))  # a prefix is then evicted from its end, and its start stays useful
 
@@ -187,7 +187,7 @@ class Archive:
             pools = [np.pad(x, [(0, BLOCK_PAGES - len(x))] + [(0, 0)] * 3) for x in _numbered(arrays, "kv")]
             self._runner.write(KVPages, places, pools)
         if self._store.recurrent and arrays:
-            self._runner.write(DeltaState, [0], _numbered(arrays, "state"))
+            self._runner.write(Recurrent, [0], _numbered(arrays, "state"))
         lease.length = length
         return True
 

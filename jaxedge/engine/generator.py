@@ -12,19 +12,21 @@ import numpy as np
 from jaxedge.engine import programs, sampling, transfers
 from jaxedge.engine.archive import Archive, fingerprint
 from jaxedge.engine.prefixes import PrefixStore
-from jaxedge.engine.request import MAX_TOP_LOGPROBS, Request, Sampling, Step, Timings, Token
+from jaxedge.engine.request import MAX_FORCED, MAX_TOP_LOGPROBS, Request, Step, Timings, Token
 from jaxedge.engine.reuse import RunningSequence
 from jaxedge.engine.runner import Runner
 from jaxedge.engine.settings import Settings
 from jaxedge.engine.sizing import plan_sizes
+from jaxedge.engine.speculator import Speculator
 from jaxedge.engine.state_files import StateFiles
 from jaxedge.errors import ContextLengthError, RequestError
 from jaxedge.loading import BareModel
 from jaxedge.memory import available_bytes
-from jaxedge.model.cache import DeltaState
+from jaxedge.model.cache import Recurrent
 from jaxedge.model.steps import chunk_sizes
 from jaxedge.ops import KVPages
 from jaxedge.progress import track
+from jaxedge.speculation.plan import Plan
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +35,21 @@ class Generator:
     """Compiles every step when it is made, so that no request causes a compile."""
 
     def __init__(self, model: BareModel, settings: Settings | None = None) -> None:
-        self.model = model
         self.settings = settings or Settings()
+        self.plan = Plan.of(self.settings, model.config)
+        if model.config.mtp and not (self.plan and self.plan.head):
+            model = dataclasses.replace(model, weights=model.weights.without_mtp())
+        self.model = model
         self.sizes = plan_sizes(model.config, self.settings, available_bytes())
         self.ctx = self.sizes.ctx
+        self._runner = Runner(model.weights, self.sizes)
         self._running = False
         self._archive: Archive | None = None
         self._files: StateFiles | None = None
         if self.settings.cache_dir is not None:
             self._files = StateFiles(self.settings.cache_dir, self.settings.cache_dir_size, fingerprint(model.weights))
         self._reset()
+        self._speculator = Speculator(self._runner, self.plan, model.stop_ids) if self.plan else None
         self._warm_up()
 
     def check(self, request: Request) -> np.ndarray:
@@ -69,6 +76,8 @@ class Generator:
             value = getattr(request, name)
             if value is not None and not (isinstance(value, int | np.integer) and least <= value <= most):
                 raise RequestError(f"{name} must be a whole number from {least} to {most}, not {value!r}", name)
+        if len(request.forced) > MAX_FORCED or not all(0 <= token < size for token in request.forced):
+            raise RequestError(f"forced takes up to {MAX_FORCED} token ids, from 0 to {size - 1}", "forced")
         return prompt.astype(np.int32)
 
     def generate(self, request: Request) -> Iterator[Step, None, None]:
@@ -80,14 +89,14 @@ class Generator:
         self._running = True
         try:
             sequence = RunningSequence(
-                self._runner, self.store, self._archive, prompt, request.cache_salt, request.marks, self.settings.reuse
+                self._runner, self.store, self._archive, prompt, request.cache_salt, request.marks, self.settings
             )
             with contextlib.suppress(GeneratorExit):
                 yield from self._run(request, prompt, sequence, began)
             sequence.finish()
         except BaseException:  # a step that fails or is interrupted takes the cache that it was donated with it
             log.warning("a step did not finish, so the stored prefixes are dropped")
-            del self._runner.cache  # there may be no room for two
+            self._runner.renew()
             self._reset()
             raise
         finally:
@@ -116,25 +125,41 @@ class Generator:
             hidden.block_until_ready()  # so that cancelled work stops within a chunk
             yield Step((), dataclasses.replace(timings, prompt_ms=_since(began)))
 
-        controls, history = self._sampler(request.sampling, prompt, request.logprobs is not None)
+        controls, history = self._sampler(request, prompt)
         choice, history = programs.choose_step(self.model.weights, hidden, controls, history)
-        token = self._token(choice, request)
+        tokens = [self._token(choice, request)]
         timings, began = dataclasses.replace(timings, prompt_ms=_since(began)), time.perf_counter()
         limit = min(request.max_tokens or self.ctx, self.ctx - len(prompt))
+        speculator, drafted = self._speculator, 0
         while True:
-            timings = dataclasses.replace(timings, predicted_n=timings.predicted_n + 1, predicted_ms=_since(began))
-            if token.is_stop or timings.predicted_n >= limit:
-                yield Step((token,), timings, "stop" if token.is_stop else "length")
+            timings = dataclasses.replace(
+                timings,
+                predicted_n=timings.predicted_n + len(tokens),
+                predicted_ms=_since(began),
+                draft_n=timings.draft_n + drafted,
+                draft_n_accepted=timings.draft_n_accepted + len(tokens) - 1,
+            )
+            last = tokens[-1]
+            if last.is_stop or timings.predicted_n >= limit:
+                yield Step(tuple(tokens), timings, "stop" if last.is_stop else "length")
                 return
-            yield Step((token,), timings)
-            choice, history = sequence.decode(token.id, controls, history)
-            token = self._token(choice, request)
+            yield Step(tuple(tokens), timings)
 
-    def _sampler(
-        self, asked: Sampling, prompt: np.ndarray, logprobs: bool
-    ) -> tuple[sampling.Controls, sampling.History]:
-        model = self.model
-        state = sampling.start(asked.over(model.sampling), prompt, model.config.vocab_size, model.real_tokens, logprobs)
+            sequence.make_room(speculator.reach if speculator else 1)
+            if speculator is None:
+                choice, history = self._runner.decode(controls, history)
+                choices = [choice]
+            else:
+                if timings.predicted_n == 1:
+                    speculator.begin(prompt, history, limit, request.ignore_eos)
+                choices, drafted, history = speculator.round(controls, history)
+            tokens = [self._token(choice, request) for choice in choices]
+            sequence.advance([token.id for token in (last, *tokens[:-1])])
+
+    def _sampler(self, request: Request, prompt: np.ndarray) -> tuple[sampling.Controls, sampling.History]:
+        model, logprobs = self.model, request.logprobs is not None
+        asked = request.sampling.over(model.sampling)
+        state = sampling.start(asked, prompt, model.config.vocab_size, model.real_tokens, logprobs, request.forced)
         return transfers.to_device(state)
 
     def _token(self, choice: sampling.Choice, request: Request) -> Token:
@@ -147,26 +172,28 @@ class Generator:
         return Token(chosen, is_stop, logprob, tuple(alternatives)[: request.logprobs])
 
     def _reset(self) -> None:
-        """Starts from an empty cache and store."""
-        self._runner = Runner(self.model.weights, self.sizes)
-        recurrent = self.model.config.delta_net is not None
+        """Starts from an empty store."""
+        recurrent = any(isinstance(layer, Recurrent) for layer in self._runner.cache.layers)
         self.store = PrefixStore(self._runner.pool_size, self.sizes.snapshots, recurrent)
         if self._files is not None:
             self._archive = Archive(self._files, self._runner, self.store)
 
     def _warm_up(self) -> None:
         runner, config = self._runner, self.model.config
-        controls, history = self._sampler(Sampling(), np.zeros(1, np.int32), logprobs=False)
+        controls, history = self._sampler(Request([0]), np.zeros(1, np.int32))
         for smaller in track([0, *chunk_sizes(config)[:-1]], "Compiling"):
             runner.place([], 0)
             hidden = runner.prefill(np.zeros(smaller + 1, np.int32))
         _, history = programs.choose_step(self.model.weights, hidden, controls, history)
         runner.place([], 0)
-        runner.decode(controls, history)
+        if self._speculator is None:
+            runner.decode(controls, history)
+        else:
+            self._speculator.warm_up(controls, history)
         runner.clear_state()
         if self.settings.reuse:
             runner.copy(KVPages, 0, 0)
-            runner.copy(DeltaState, 0, 0)
+            runner.copy(Recurrent, 0, 0)
         if self._archive is not None:
             self._archive.warm_up()
         jax.block_until_ready(runner.cache)

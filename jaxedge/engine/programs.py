@@ -11,7 +11,7 @@ from jaxtyping import Float32, Int32
 from jaxedge.engine import sampling
 from jaxedge.engine.request import Sampling
 from jaxedge.engine.sampling import Choice, Controls, History
-from jaxedge.model.cache import Cache, DeltaState, commit_chains, commit_state
+from jaxedge.model.cache import Cache, Recurrent, commit_chains, commit_state
 from jaxedge.model.steps import chunk_sizes, read_chunk
 from jaxedge.model.trunk import Weights, unembed
 from jaxedge.ops import Path
@@ -20,7 +20,9 @@ MARKS = 4  # snapshots that one chunk can take
 
 
 def no_marks(cache: Cache) -> Int32[np.ndarray, "marks 2"]:
-    has_snapshots = any(isinstance(layer, DeltaState) and layer.memory.shape[0] > 1 for layer in cache.layers)
+    has_snapshots = any(
+        isinstance(layer, Recurrent) and jax.tree.leaves(layer)[0].shape[0] > 1 for layer in cache.layers
+    )
     return np.tile(np.array([0, -1], np.int32), (MARKS if has_snapshots else 0, 1))
 
 

@@ -10,6 +10,7 @@ from typing import Literal
 from jaxedge.errors import RequestError
 
 MAX_TOP_LOGPROBS = 20
+MAX_FORCED = 4096
 
 _RANGES = {
     "temperature": (0, 100),
@@ -69,6 +70,7 @@ class Request:
     cache_salt: str = ""  # requests share stored prefixes only under the same salt
     marks: Sequence[int] = ()  # lengths of prefixes that later prompts are likely to share, most valuable first
     pause: int = 0  # a prefill chunk ends after this many tokens, so that the rest can be timed
+    forced: Sequence[int] = ()  # the reply begins with these, whatever the model prefers: for timing a recorded one
 
 
 @dataclass(frozen=True)

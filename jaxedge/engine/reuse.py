@@ -9,8 +9,8 @@ from jaxedge.engine.archive import Archive
 from jaxedge.engine.prefixes import FORK, PASSED, PrefixStore, Tokens
 from jaxedge.engine.programs import MARKS
 from jaxedge.engine.runner import Runner
-from jaxedge.engine.sampling import Choice, Controls, History
-from jaxedge.model.cache import DeltaState
+from jaxedge.engine.settings import Settings
+from jaxedge.model.cache import Recurrent
 from jaxedge.ops import PAGE, KVPages
 
 SPACING = 512  # tokens between the snapshots along a long prompt or reply, while there are slots for them
@@ -28,9 +28,10 @@ class RunningSequence:
         prompt: Tokens,
         salt: str,
         marks: Sequence[int],
-        reuse: bool,
+        settings: Settings,
     ) -> None:
-        self._runner, self._store, self._reuse = runner, store, reuse
+        self._runner, self._store, self._reuse = runner, store, settings.reuse
+        self._reuse_replies = settings.reuse_replies
         self._prompt = prompt
         self._reply: list[int] = []
         marks = [mark for mark in marks if 0 < mark < len(prompt)]
@@ -69,17 +70,18 @@ class RunningSequence:
         self._last_kept = max([self._last_kept, *inside])
         return hidden
 
-    def decode(self, token: int, controls: Controls, history: History) -> tuple[Choice, History]:
-        """Reads `token`, which is the history's last, and chooses the next."""
+    def make_room(self, count: int) -> None:
+        """Comes before each pass of the reply, which may write up to `count` tokens."""
         if self._reply:
             self._keep_if_due()
         else:
             self._keep(self._lease.odds, ends_turn=True)
-        self._grow(self.length + 1)
-        result = self._runner.decode(controls, history)
-        self._reply.append(token)
-        self._lease.length += 1
-        return result
+        self._grow(min(self.length + count, self._runner.cache.capacity))
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        """Comes after it, with the tokens that it committed."""
+        self._reply += tokens
+        self._lease.length += len(tokens)
 
     def finish(self) -> None:
         """Keeps whatever was computed, which after a cancelled prefill is its finished chunks."""
@@ -95,7 +97,7 @@ class RunningSequence:
             self._store.grow(self._lease, self.length)  # if this evicts the source, its data is still in place
             self._runner.copy(KVPages, source.pages[self.length // PAGE], self._lease.pages[-1])
         if source.slot is not None:
-            self._runner.copy(DeltaState, source.slot, 0)
+            self._runner.copy(Recurrent, source.slot, 0)
 
     def _grow(self, length: int) -> None:
         if length > PAGE * len(self._lease.pages):
@@ -107,11 +109,11 @@ class RunningSequence:
             self._keep(PASSED)
 
     def _keep(self, odds: float, ends_turn: bool = False) -> None:
-        if not (self._reuse and self.length):
+        if not (self._reuse and self.length) or (self._reply and not self._reuse_replies):
             return
         self._last_kept = self.length
         tokens = np.concatenate([self._prompt, np.array(self._reply, np.int32)])[: self.length]
         if (prefix := self._store.add(self._lease, tokens, odds, ends_turn)) is not None:
             if prefix.slot is not None:
-                self._runner.copy(DeltaState, 0, prefix.slot)
+                self._runner.copy(Recurrent, 0, prefix.slot)
             prefix.filled = True

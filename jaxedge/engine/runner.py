@@ -1,5 +1,6 @@
 """The engine's one cache on the device, and the steps that change it."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -19,9 +20,14 @@ class Runner:
 
     def __init__(self, weights: Weights, sizes: Sizes) -> None:
         self.weights = weights
-        self.cache = allocate(weights.config, sizes.ctx, spare_pages=sizes.spare_pages, snapshots=sizes.snapshots)
+        self._allocate = functools.partial(allocate, weights.config, sizes.ctx, 1, sizes.spare_pages, sizes.snapshots)
+        self.cache = self._allocate()
         self.pool_size = self.cache.page_table.size + sizes.spare_pages
         self.no_marks = programs.no_marks(self.cache)
+
+    def renew(self) -> None:
+        del self.cache  # there may be no room for two
+        self.cache = self._allocate()
 
     def place(self, pages: Sequence[int], length: int) -> None:
         """Points the running sequence at these pages, of which `length` tokens are filled."""

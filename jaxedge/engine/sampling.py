@@ -14,7 +14,7 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32, UInt32
 
-from jaxedge.engine.request import MAX_TOP_LOGPROBS, Sampling
+from jaxedge.engine.request import MAX_FORCED, MAX_TOP_LOGPROBS, Sampling
 
 CANDIDATES = 64  # a larger top-k, or a nucleus that is wider, takes a search for its threshold
 GROUP = 256  # tokens that are reduced together before a search or a draw
@@ -43,6 +43,7 @@ class Controls(struct.PyTreeNode):
     in_prompt: Bool[Array, " V"]
     seed: UInt32[Array, " 2"]
     logprobs: Bool[Array, ""]
+    forced: Int32[Array, " forced"]  # the reply's tokens where they are given, and -1 elsewhere and at the end
 
 
 class History(struct.PyTreeNode):
@@ -53,7 +54,13 @@ class History(struct.PyTreeNode):
     last: Int32[Array, ""]
 
     def append(self, token: Int32[Array, ""]) -> "History":
-        return History(self.counts.at[token].add(1), self.length + 1, token)
+        return self.extend(token[None], jnp.ones(1, bool))
+
+    def extend(self, tokens: Int32[Array, " n"], taken: Bool[Array, " n"]) -> "History":
+        last = jnp.append(self.last, tokens)[jnp.where(taken, jnp.arange(len(tokens)) + 1, 0).max()]
+        return History(
+            self.counts.at[tokens].add(taken.astype(jnp.int32)), self.length + taken.sum(dtype=jnp.int32), last
+        )
 
 
 class Choice(struct.PyTreeNode):
@@ -65,7 +72,12 @@ class Choice(struct.PyTreeNode):
 
 
 def start(
-    sampling: Sampling, prompt: Sequence[int] | np.ndarray, vocab_size: int, real_tokens: int, logprobs: bool
+    sampling: Sampling,
+    prompt: Sequence[int] | np.ndarray,
+    vocab_size: int,
+    real_tokens: int,
+    logprobs: bool,
+    forced: Sequence[int] = (),
 ) -> tuple[Controls, History]:
     """A request's state, as host arrays."""
     bias = np.zeros(vocab_size, np.float32)
@@ -84,28 +96,38 @@ def start(
         "in_prompt": in_prompt,
         "seed": np.array(divmod(seed, 2**32), np.uint32),
         "logprobs": np.bool_(logprobs),
+        "forced": np.pad(np.array(forced, np.int32), (0, MAX_FORCED + 1 - len(forced)), constant_values=-1),
     }
     empty: tuple[Any, ...] = np.zeros(vocab_size, np.int32), np.int32(0), np.int32(0)
     return Controls(**fields), History(*empty)
 
 
 @jax.named_scope("sample")
-def sample(logits: Float32[Array, " V"], controls: Controls, history: History) -> Choice:
-    """The draw depends only on the seed and the position in the reply."""
+def sample(
+    logits: Float32[Array, " V"], controls: Controls, history: History, matters: Bool[Array, ""] | bool = True
+) -> Choice:
+    """The draw depends only on the seed and the position in the reply.
+
+    Under vmap a search runs for every row if one needs it, so rows of padding say that their choice does not matter.
+    """
     scores = _penalise(logits, controls, history.counts) + controls.bias
-    best, ids = top_k(scores, CANDIDATES)
 
     def draw() -> Array:
+        best, ids = top_k(scores, CANDIDATES)
         key = jax.random.fold_in(jax.random.wrap_key_data(controls.seed, impl="threefry2x32"), history.length)
         uniform = jax.random.uniform(key, dtype=jnp.float32)
         weights = jnp.exp((best - best[0]) / controls.temperature)
         return lax.cond(
             controls.top_k <= len(best),
             lambda: ids[_draw_among_best(weights, controls, uniform)],
-            lambda: _draw_among_all(jnp.exp((scores - best[0]) / controls.temperature), weights, controls, uniform),
+            lambda: _draw_among_all(
+                jnp.exp((scores - best[0]) / controls.temperature), weights, controls, uniform, matters
+            ),
         )
 
-    token = lax.cond(controls.temperature < COLDEST, lambda: ids[0], draw)
+    token = lax.cond(controls.temperature < COLDEST, lambda: top_k(scores, 1)[1][0], draw)
+    forced = controls.forced[jnp.minimum(history.length, MAX_FORCED)]
+    token = jnp.where(forced < 0, token, forced)
     top = min(MAX_TOP_LOGPROBS, len(logits))
 
     def report() -> Choice:
@@ -146,17 +168,18 @@ def _draw_among_best(best: Float32[Array, " k"], controls: Controls, uniform: Ar
 
 
 def _draw_among_all(
-    weights: Float32[Array, " V"], best: Float32[Array, " k"], controls: Controls, uniform: Array
+    weights: Float32[Array, " V"], best: Float32[Array, " k"], controls: Controls, uniform: Array, matters: Array | bool
 ) -> Int32[Array, ""]:
     """Each filter is a floor on the weight, so tokens that tie at a floor are all kept."""
     zero = jnp.float32(0)
-    floor = lax.cond(controls.top_k < len(weights), lambda: _floor(weights, 1.0, controls.top_k), lambda: zero)
+    floor = lax.cond(controls.top_k < len(weights), lambda: _floor(weights, 1.0, controls.top_k, matters), lambda: zero)
 
     def nucleus() -> Array:
         goal = controls.top_p * jnp.where(weights >= floor, weights, 0.0).sum()
         last = (jnp.cumsum(best) < goal).sum()
+        is_wide = last >= len(best)
         # Rounding can make the sums differ, so the floor is just under the weight of the last candidate.
-        return lax.cond(last < len(best), lambda: best[last] * (1 - 1e-6), lambda: _floor(weights, weights, goal))
+        return jnp.where(is_wide, _floor(weights, weights, goal, is_wide & matters), best[last] * (1 - 1e-6))
 
     floor = jnp.maximum(floor, lax.cond(controls.top_p < 1, nucleus, lambda: zero))
     groups = _in_groups(jnp.where(weights >= jnp.maximum(floor, controls.min_p), weights, 0.0), 0.0)
@@ -164,7 +187,9 @@ def _draw_among_all(
     return group * GROUP + _invert(groups[group], remainder)[0]
 
 
-def _floor(weights: Float32[Array, " V"], amounts: Array | float, goal: Array) -> Float32[Array, ""]:
+def _floor(
+    weights: Float32[Array, " V"], amounts: Array | float, goal: Array, needed: Array | bool
+) -> Float32[Array, ""]:
     """The highest floor at which the tokens kept amount to `goal`, found one bit of the float at a time."""
 
     def refine(step: Array, bits: Array) -> Array:
@@ -172,7 +197,7 @@ def _floor(weights: Float32[Array, " V"], amounts: Array | float, goal: Array) -
         kept = jnp.where(weights >= lax.bitcast_convert_type(trial, jnp.float32), amounts, 0.0).sum()
         return jnp.where(kept >= goal, trial, bits)
 
-    return lax.bitcast_convert_type(lax.fori_loop(0, 30, refine, jnp.int32(0)), jnp.float32)
+    return lax.bitcast_convert_type(lax.fori_loop(0, jnp.where(needed, 30, 0), refine, jnp.int32(0)), jnp.float32)
 
 
 def _invert(weights: Float32[Array, " n"], uniform: Array) -> tuple[Int32[Array, ""], Float32[Array, ""]]:

@@ -4,8 +4,14 @@ import numbers
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, get_args
 
 from jaxedge.errors import JaxedgeError
+
+Speculate = Literal["auto", "off", "mtp", "lookup"]
+
+MAX_NODES, MAX_TOPK = 64, 8
+LEAST_DRAFT_VOCAB = 64
 
 
 @dataclass(frozen=True)
@@ -16,12 +22,16 @@ class Settings:
     cache_memory: int | None = None  # bytes for stored prefixes, beyond the running request's own cache
     cache_dir: Path | None = None
     cache_dir_size: int = 20 * 2**30
+    reuse_replies: bool = True  # whether the store keeps the state of generated tokens, or only that of prompts
+    speculate: Speculate = "auto"
+    tree: tuple[int, int, int] | None = None  # steps, top-k and nodes; by default each round sizes its own
+    draft_vocab: int | None = None  # the tokens that the MTP head drafts among; 0 is all of them
 
     def __post_init__(self) -> None:
-        for name in ("reasoning", "reuse"):
+        for name in ("reasoning", "reuse", "reuse_replies"):
             if not isinstance(value := getattr(self, name), bool):
                 raise JaxedgeError(f"{name} must be True or False, not {value!r}")
-        for name in ("ctx", "cache_memory", "cache_dir_size"):
+        for name in ("ctx", "cache_memory", "cache_dir_size", "draft_vocab"):
             if not isinstance(value := getattr(self, name), numbers.Integral | None):
                 raise JaxedgeError(f"{name} must be a whole number, not {value!r}")
         if self.ctx is not None and self.ctx < 2:
@@ -30,6 +40,32 @@ class Settings:
             raise JaxedgeError("a cache size cannot be negative")
         if not self.reuse and (self.cache_memory is not None or self.cache_dir is not None):
             raise JaxedgeError("--cache-memory and --cache-dir have no use with --no-reuse")
+        self._check_speculation()
+
+    def _check_speculation(self) -> None:
+        if self.speculate not in get_args(Speculate):
+            raise JaxedgeError(f"speculate must be one of {', '.join(get_args(Speculate))}, not {self.speculate!r}")
+        if self.draft_vocab is not None and self.speculate in ("off", "lookup"):
+            raise JaxedgeError(f"--draft-vocab has no use with --speculate {self.speculate}")
+        if self.draft_vocab and self.draft_vocab < LEAST_DRAFT_VOCAB:
+            raise JaxedgeError(f"--draft-vocab must be 0, for all tokens, or at least {LEAST_DRAFT_VOCAB}")
+        if self.tree is None:
+            return
+        if self.speculate == "off":
+            raise JaxedgeError("--tree has no use with --speculate off")
+        if not (isinstance(self.tree, tuple | list) and [type(n) for n in self.tree] == [int] * 3):
+            raise JaxedgeError(f"tree must be three whole numbers, steps, top-k and nodes, not {self.tree!r}")
+        for name, value, least, most in zip(
+            ("STEPS", "TOPK", "NODES"), self.tree, (1, 1, 2), (MAX_NODES - 1, MAX_TOPK, MAX_NODES), strict=True
+        ):
+            if not least <= value <= most:
+                raise JaxedgeError(f"--tree's {name} must be from {least} to {most}, not {value}")
+
+
+def parse_tree(text: str) -> tuple[int, int, int]:
+    if not (match := re.fullmatch(r"\s*(\d{1,9})\s*[,/]\s*(\d{1,9})\s*[,/]\s*(\d{1,9})\s*", text)):
+        raise JaxedgeError(f"--tree takes STEPS,TOPK,NODES, such as 8,2,16, not {text!r}")
+    return int(match[1]), int(match[2]), int(match[3])
 
 
 def parse_size(text: str) -> int:

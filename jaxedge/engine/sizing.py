@@ -8,7 +8,7 @@ import jax
 from jaxedge.engine.settings import Settings
 from jaxedge.errors import JaxedgeError
 from jaxedge.memory import format_size, tree_bytes
-from jaxedge.model.cache import DeltaState, new_cache
+from jaxedge.model.cache import Recurrent, new_cache
 from jaxedge.model.config import Config
 from jaxedge.model.steps import chunk_sizes
 from jaxedge.ops import PAGE, KVPages
@@ -32,7 +32,7 @@ class Sizes:
 
 def plan_sizes(config: Config, settings: Settings, available: int) -> Sizes:
     layers = jax.eval_shape(lambda: new_cache(config, PAGE)).layers
-    page, state = (tree_bytes([x for x in layers if isinstance(x, kind)]) for kind in (KVPages, DeltaState))
+    page, state = (tree_bytes([x for x in layers if isinstance(x, kind)]) for kind in (KVPages, Recurrent))
     page = max(page, 1)
     free = max(int(0.9 * available) - _workspace(config) - state, 0)
 

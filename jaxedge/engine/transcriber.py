@@ -1,5 +1,7 @@
 """From the token loop's steps to a reply's events."""
 
+import dataclasses
+
 from jaxedge.chat import Tokenizer
 from jaxedge.chat.parser import ReplyParser
 from jaxedge.chat.parts import Part
@@ -57,8 +59,10 @@ class Transcriber:
         events = self._counted(self._parser.feed(held) + self._parser.finish(cut_off))
         if reason == "stop" and 0 < self._calls_ended == self._calls_started:
             reason = "tool_calls"
+        # A stop string may end the reply in the middle of a pass's tokens.
+        timings = dataclasses.replace(step.timings, predicted_n=self._tokens)
         usage = Usage(self._prompt_tokens, step.timings.cache_n, self._tokens)
-        return [*events, Done(reason, self._stops.matched, usage, step.timings)]
+        return [*events, Done(reason, self._stops.matched, usage, timings)]
 
     def _logprob(self, token: Token, logprob: float) -> Logprob:
         spell = self._tokenizer.token_bytes

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int32
 
-from jaxedge.model.cache import Cache, DeltaState
+from jaxedge.model.cache import Cache, Recurrent
 from jaxedge.ops import KVPages
 from jaxedge.ops.memory import copy_entry
 
-Kind = type[KVPages] | type[DeltaState]  # the leading axis of its arrays counts pages, or slots
+Kind = type[KVPages] | type[Recurrent]  # the leading axis of its arrays counts pages, or slots
 
 
 @jax.jit
@@ -51,4 +51,4 @@ def copy(cache: Cache, kind: Kind, source: Int32[Array, ""], target: Int32[Array
 @functools.partial(jax.jit, donate_argnames="cache")
 def clear_state(cache: Cache) -> Cache:
     """Returns the running sequence's recurrent state to the start."""
-    return _update(cache, DeltaState, lambda x: x.at[0].set(jnp.zeros_like(x[0])))
+    return _update(cache, Recurrent, lambda x: x.at[0].set(jnp.zeros_like(x[0])))

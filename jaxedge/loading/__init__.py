@@ -59,15 +59,16 @@ def load(
     kv_cache: KVOption | None = None,
     activations: ActivationsOption = "auto",
     backend: str | Backend = "auto",
+    mtp: bool = True,
 ) -> Model:
     """Loads safetensors from a folder or the Hugging Face hub.
 
     `quantize` packs the weights as they are read. `exact` keeps activations and the cache in float32, and rounds no
-    weight unless `quantize` asks for it.
+    weight unless `quantize` asks for it. `mtp=False` leaves out the multi-token-prediction head.
     """
     name = os.fspath(path_or_hub_id)
     folder = locate(name, weights=False)  # so that a model that cannot run is refused before its weights download
-    config = _configure(folder, quantize, exact, kv_cache, activations, backend)
+    config = _configure(folder, quantize, exact, kv_cache, activations, backend, mtp)
     if method := quantization_method(folder):
         raise CheckpointError(
             f"{name} is already quantized ({method}), which jaxedge cannot read; "
@@ -96,11 +97,12 @@ def load_random(
     kv_cache: KVOption | None = None,
     activations: ActivationsOption = "auto",
     backend: str | Backend = "auto",
+    mtp: bool = True,
 ) -> BareModel:
     """Like `load`, but reads only the config and makes up the weights."""
     name = os.fspath(path_or_hub_id)
     folder = locate(name, weights=False)
-    config = _configure(folder, quantize, exact, kv_cache, activations, backend)
+    config = _configure(folder, quantize, exact, kv_cache, activations, backend, mtp)
     plan.check_fits(config, quantize, dict.fromkeys(plan.parameters(config), "BF16"), name)
     return BareModel(name, random_weights(config, quantize), *read_generation(folder), config.vocab_size)
 
@@ -112,6 +114,7 @@ def _configure(
     kv_cache: KVOption | None,
     activations: ActivationsOption,
     backend: str | Backend,
+    mtp: bool,
 ) -> Config:
     for option, value, choices in (
         ("quantize", quantize, (None, *get_args(plan.Quantize))),
@@ -125,6 +128,7 @@ def _configure(
     if activations in ("fp8", "nvfp4") and quantize not in (activations, "nvfp4"):
         raise JaxedgeError(f"--activations {activations} applies to quantized weights; add --quantize {activations}")
     config = read_config(folder)
+    config = dataclasses.replace(config, mtp=config.mtp and mtp)
     backend = select_backend(backend) if isinstance(backend, str) else backend
     if exact:
         return dataclasses.replace(config, backend=backend)

@@ -75,7 +75,11 @@ def _read(path: Path) -> _Fields:
 
 def read_config(folder: Path) -> Config:
     """The architecture, set to run on the XLA twins in float32."""
-    fields = _read(folder / "config.json")
+    return read_config_file(folder / "config.json")
+
+
+def read_config_file(path: Path) -> Config:
+    fields = _read(path)
     model_type = fields.get("model_type")
     if not isinstance(model_type, str) or model_type not in _FAMILIES:
         raise CheckpointError(
@@ -108,6 +112,7 @@ def read_config(folder: Path) -> Config:
         attention_gate=qwen,
         qk_norm=qwen,
         zero_centred_norms=qwen,
+        mtp=fields.get("mtp_num_hidden_layers") == 1 and not fields.flag("mtp_use_dedicated_embeddings", False),
     )
 
 

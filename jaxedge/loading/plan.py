@@ -1,6 +1,7 @@
 """Which parameters a model has, how each is kept in memory, and which tensor of a checkpoint fills it."""
 
 import functools
+import math
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ Quantize = Literal["fp8", "nvfp4"]
 Format = Quantize | Literal["float32", "bfloat16"]
 
 _PREFIX = re.compile(r"^(model\.language_model\.|language_model\.model\.|language_model\.|model\.)")
-_UNUSED = re.compile(r"^(visual|mtp)\.|\.rotary_emb\.inv_freq$")  # the vision tower, the draft head, a derived table
+_UNUSED = re.compile(r"^visual\.|\.rotary_emb\.inv_freq$")  # the vision tower, and a derived table
 _BARE = ("A_log", "dt_bias")  # tensors whose names lack ".weight"
 _SENSITIVE = ("in_proj_a", "in_proj_b")  # tiny, and their error compounds through the recurrent state
 
@@ -37,6 +38,10 @@ class Parameter:
     def name(self) -> str:
         """The tensor's name, without the prefix that depends on the class that saved it."""
         return ".".join(self.path) + ("" if self.path[-1] in _BARE else ".weight")
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def is_conv(self) -> bool:
@@ -81,14 +86,23 @@ def parameters(config: Config) -> list[Parameter]:
     return [Parameter(path, leaf.shape) for path, leaf in traverse_util.flatten_dict(shapes.params).items()]
 
 
+def short_name(tensor: Tensor) -> str:
+    """The name of the parameter that it would fill."""
+    return _PREFIX.sub("", tensor.name)
+
+
+def is_mtp(tensor: Tensor) -> bool:
+    return short_name(tensor).startswith("mtp.")
+
+
 def match_tensors(config: Config, tensors: Iterable[Tensor], source: str) -> dict[Parameter, Tensor]:
     """Pairs parameters with tensors, and raises unless both lists agree. Nothing is allocated."""
     found: dict[str, Tensor] = {}
     for tensor in tensors:
-        name = _PREFIX.sub("", tensor.name)
+        name = short_name(tensor)
         if name in found:
             raise CheckpointError(f"{source} holds {tensor.name} twice, in {found[name].path} and {tensor.path}")
-        if not _UNUSED.search(name):
+        if not _UNUSED.search(name) and (config.mtp or not is_mtp(tensor)):
             found[name] = tensor
     expected = {parameter.name: parameter for parameter in parameters(config)}
     if config.tied_embeddings and {"lm_head.weight", "embed_tokens.weight"} <= found.keys():

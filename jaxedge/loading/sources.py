@@ -1,4 +1,4 @@
-"""From a folder or a hub id to a folder."""
+"""From a folder, a hub id or the name "pico" to a folder."""
 
 import os
 import re
@@ -6,8 +6,11 @@ from pathlib import Path
 
 from jaxedge.errors import CheckpointError, HubError
 
-_SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template*"]
+SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template*"]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+_BUNDLED = {"pico": Path(__file__).parents[1] / "pico"}
 
 
 def locate(name: str | os.PathLike[str], *, weights: bool = True) -> Path:
@@ -17,6 +20,8 @@ def locate(name: str | os.PathLike[str], *, weights: bool = True) -> Path:
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
         return path
+    if name in _BUNDLED:
+        return _BUNDLED[name]
     if os.path.isfile(path):
         raise CheckpointError(f"{name} is a file; name the folder that holds config.json and the safetensors files")
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
@@ -31,7 +36,7 @@ def _download(name: str, weights: bool) -> Path:
     try:
         if hidden:
             utils.disable_progress_bars()
-        return Path(snapshot_download(name, allow_patterns=_SMALL_FILES + (_WEIGHT_FILES if weights else [])))
+        return Path(snapshot_download(name, allow_patterns=SMALL_FILES + (_WEIGHT_FILES if weights else [])))
     except Exception as error:  # the hub's, the HTTP client's or the disk's
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise HubError(f"{name} is not a folder, and the Hugging Face hub did not provide it: {reason}") from error

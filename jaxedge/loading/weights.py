@@ -1,5 +1,7 @@
 """Reads a checkpoint's weights into memory, a few rows of one tensor at a time."""
 
+import dataclasses
+import logging
 import math
 from pathlib import Path
 
@@ -19,15 +21,23 @@ from jaxedge.progress import track
 from jaxedge.quant import Weight
 from jaxedge.quant.layouts import row_multiple
 
+log = logging.getLogger(__name__)
+
 RUN = 2**22  # values converted at a time, which bounds the temporary memory
 ALIGNMENT = 64  # at which XLA's CPU client adopts a NumPy buffer without copying it
 
 
 def read_weights(folder: Path, config: Config, quantize: plan.Quantize | None, source: str) -> Weights:
-    tensors = plan.match_tensors(config, list_tensors(folder), source)
+    listed = list_tensors(folder)
+    if config.mtp and not any(
+        map(plan.is_mtp, listed)
+    ):  # transformers drops the head, and keeps its line in the config
+        log.info("%s was saved without its MTP head", source)
+        config = dataclasses.replace(config, mtp=False)
+    tensors = plan.match_tensors(config, listed, source)
     plan.check_fits(config, quantize, {parameter: tensor.dtype for parameter, tensor in tensors.items()}, source)
     params: dict[tuple[str, ...], Weight | Array] = {}
-    for parameter in track(list(tensors), f"Loading {source}", size=lambda parameter: math.prod(parameter.shape)):
+    for parameter in track(list(tensors), f"Loading {source}", size=lambda parameter: parameter.size):
         tensor = tensors[parameter]
         if parameter.is_matrix:
             params[parameter.path] = _read_matrix(tensor, *parameter.storage(config, quantize, tensor.dtype))

@@ -14,9 +14,22 @@ from jaxedge.model.config import Config
 from jaxedge.ops import PAGE, DeltaUpdate, KVPages, KVRows, Path
 from jaxedge.ops.attention import STORAGE
 from jaxedge.ops.memory import zeros
+from jaxedge.ops.rows import read_slots
 
 
-class DeltaState(struct.PyTreeNode):
+class Recurrent(struct.PyTreeNode):
+    """State that belongs to a slot's last token, and so cannot be cut back to an earlier one."""
+
+
+class LastHidden(Recurrent):
+    hidden: Float32[Array, "S D"]  # after the final norm; the MTP head pairs it with the next token
+
+
+class HiddenRows(struct.PyTreeNode):
+    hidden: Float32[Array, "B T D"]
+
+
+class DeltaState(Recurrent):
     conv: Float32[Array, "S W-1 C"]  # the convolution's last inputs, oldest first
     memory: Float32[Array, "S H Dk Dv"]  # float32: bfloat16 rounds a decay of 0.999 up to 1
 
@@ -26,10 +39,14 @@ class DeltaRows(struct.PyTreeNode):
     update: DeltaUpdate
 
 
+Layer = KVPages | DeltaState | LastHidden
+LayerRows = KVRows | DeltaRows | HiddenRows
+
+
 class Cache(struct.PyTreeNode):
     """The state of S sequences. Token t of slot s is at row t % 64 of page `page_table[s, t // 64]`, in every pool."""
 
-    layers: tuple[KVPages | DeltaState, ...]
+    layers: tuple[Layer, ...]  # the trunk's and then, with an MTP head, its pool and the last hidden state
     page_table: Int32[Array, "S pages"]
     lengths: Int32[Array, " S"]
     capacity: int = struct.field(pytree_node=False)  # tokens in one slot
@@ -49,7 +66,7 @@ class Cache(struct.PyTreeNode):
 class Pending(struct.PyTreeNode):
     """What a pass would add to the cache, for each of its rows."""
 
-    layers: tuple[KVRows | DeltaRows, ...]
+    layers: tuple[LayerRows, ...]
     rows: ops.Rows
     starts: Int32[Array, " B"]  # the slots' lengths when the pass read them
 
@@ -68,7 +85,7 @@ def allocate(config: Config, capacity: int, slots: int = 1, spare_pages: int = 0
     per_slot = -(-capacity // PAGE)
     pages, states = slots * per_slot + spare_pages, slots + snapshots
 
-    def layer(kind: str) -> KVPages | DeltaState:
+    def layer(kind: str) -> Layer:
         if kind == "full_attention":
             shape = (pages, config.kv_heads, PAGE, config.head_dim)
             return KVPages(*(zeros(config.backend, shape=shape, dtype=STORAGE[config.kv_cache]) for _ in range(2)))
@@ -80,14 +97,22 @@ def allocate(config: Config, capacity: int, slots: int = 1, spare_pages: int = 0
         )
 
     page_table = jnp.arange(slots * per_slot, dtype=jnp.int32).reshape(slots, per_slot)
-    return Cache(tuple(map(layer, config.layer_types)), page_table, jnp.zeros(slots, jnp.int32), capacity, config)
+    layers = [layer(kind) for kind in config.layer_types]
+    if config.mtp:
+        layers += [layer("full_attention"), LastHidden(jnp.zeros((states, config.hidden_size), jnp.float32))]
+    return Cache(tuple(layers), page_table, jnp.zeros(slots, jnp.int32), capacity, config)
 
 
 def commit_state(cache: Cache, pending: Pending, path: Path) -> Cache:
     """Writes only the recurrent layers. With a prefix of a chain and a spare slot as the target, that is a snapshot."""
     backend = cache.config.backend
 
-    def write(state: KVPages | DeltaState, rows: KVRows | DeltaRows) -> KVPages | DeltaState:
+    def write(state: Layer, rows: LayerRows) -> Layer:
+        if isinstance(state, LastHidden) and isinstance(rows, HiddenRows):
+            last = jnp.take_along_axis(path.rows, jnp.maximum(path.counts - 1, 0)[:, None], axis=1)
+            new = path.replace(rows=last).gather(rows.hidden)[:, 0]
+            old = read_slots(state.hidden, path.sources)
+            return LastHidden(path.store(state.hidden, jnp.where(path.counts[:, None] > 0, new, old)))
         if not (isinstance(state, DeltaState) and isinstance(rows, DeltaRows)):
             return state
         return DeltaState(
@@ -98,18 +123,23 @@ def commit_state(cache: Cache, pending: Pending, path: Path) -> Cache:
     return cache.replace(layers=tuple(map(write, cache.layers, pending.layers)))
 
 
+def places(cache: Cache, path: Path, starts: Int32[Array, " B"]) -> tuple[Int32[Array, "B L"], Int32[Array, "B L"]]:
+    """The page and the offset that each row of a path goes to. The page is -1 for one that is not to be kept."""
+    positions = starts[:, None] + jnp.arange(path.rows.shape[1], dtype=jnp.int32)[None]
+    pages = cache.page_table.at[path.targets[:, None], positions // PAGE].get(mode="clip")
+    return jnp.where(path.mask & (positions < cache.capacity), pages, -1), positions % PAGE
+
+
 def commit_path(cache: Cache, pending: Pending, rows: Int32[Array, "B L"], counts: Int32[Array, " B"]) -> Cache:
     """Extends each sequence of a pass by the first `counts` of these rows."""
     slots = pending.rows.slots
     path = Path(rows, counts, slots, slots)
-    positions = pending.starts[:, None] + jnp.arange(rows.shape[1], dtype=jnp.int32)[None]
-    pages = cache.page_table.at[slots[:, None], positions // PAGE].get(mode="clip")
-    pages = jnp.where(path.mask & (positions < cache.capacity), pages, -1)
+    pages, offsets = places(cache, path, pending.starts)
 
-    def write(pool: KVPages | DeltaState, own: KVRows | DeltaRows) -> KVPages | DeltaState:
+    def write(pool: Layer, own: LayerRows) -> Layer:
         if not (isinstance(pool, KVPages) and isinstance(own, KVRows)):
             return pool
-        return ops.kv_commit(cache.config.backend, pool, own, rows, pages, positions % PAGE)
+        return ops.kv_commit(cache.config.backend, pool, own, rows, pages, offsets)
 
     cache = commit_state(cache, pending, path)
     lengths = cache.lengths.at[slots].set(pending.starts + counts)

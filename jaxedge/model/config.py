@@ -42,6 +42,7 @@ class Config:
     attention_gate: bool
     qk_norm: bool
     zero_centred_norms: bool
+    mtp: bool = False  # whether there is a multi-token-prediction head
 
     backend: Backend = field(default_factory=Backend)
     activations: Activations = "32"

@@ -10,9 +10,10 @@ from jax import Array
 from jaxtyping import Float32, Int32
 
 from jaxedge import ops
-from jaxedge.model.cache import DeltaRows, DeltaState
+from jaxedge.model.cache import Cache, DeltaRows, DeltaState
 from jaxedge.model.config import Config
 from jaxedge.ops import KVPages, KVRows
+from jaxedge.ops.attention import encode
 from jaxedge.quant import Weight, as_weight
 
 
@@ -24,6 +25,12 @@ class Context(struct.PyTreeNode):
     lengths: Int32[Array, " S"]
     cos: Float32[Array, "B T R"]
     sin: Float32[Array, "B T R"]
+    skip: int = struct.field(pytree_node=False, default=0)  # committed tokens that attention passes over
+
+    @classmethod
+    def of(cls, cache: Cache, rows: ops.Rows) -> "Context":
+        positions = cache.lengths[rows.slots][:, None] + rows.depths
+        return cls(rows, cache.page_table, cache.lengths, *cache.config.rotary.cos_sin(positions))
 
 
 class Block(nn.Module):
@@ -73,19 +80,28 @@ class MLP(Block):
 class Attention(Block):
     @nn.compact
     def __call__(
-        self, x: Float32[Array, "B T D"], pool: KVPages, context: Context
+        self, x: Float32[Array, "B T D"], pool: KVPages, context: Context, keys_only: bool = False
     ) -> tuple[Float32[Array, "B T D"], KVRows]:
         config, rows = self.config, context.rows
         q_width = config.heads * config.head_dim * (2 if config.attention_gate else 1)
         kv_width = config.kv_heads * config.head_dim
-        q, k, v = self.project(x, rows, q_proj=q_width, k_proj=kv_width, v_proj=kv_width)
-        q = q.reshape(*x.shape[:2], config.heads, -1)
+
+        def positioned(norm: str, y: Array) -> Array:
+            return ops.rotate(config.backend, self.norm(norm, y) if config.qk_norm else y, context.cos, context.sin)
+
+        *query, k, v = self.project(
+            x, rows, **{} if keys_only else {"q_proj": q_width}, k_proj=kv_width, v_proj=kv_width
+        )
         k, v = (y.reshape(*x.shape[:2], config.kv_heads, -1) for y in (k, v))
-        q, gate = jnp.split(q, [config.head_dim], axis=-1)  # each head's gate follows that head's query
-        if config.qk_norm:
-            q, k = self.norm("q_norm", q), self.norm("k_norm", k)
-        q, k = (ops.rotate(config.backend, y, context.cos, context.sin) for y in (q, k))
-        mixed, own = ops.attention(config.backend, q, k, v, pool, context.page_table, context.lengths, rows)
+        k = positioned("k_norm", k)
+        if keys_only:
+            return x, KVRows(encode(k, pool.keys.dtype), encode(v, pool.values.dtype))
+        # Each head's gate follows that head's query.
+        q, gate = jnp.split(query[0].reshape(*x.shape[:2], config.heads, -1), [config.head_dim], axis=-1)
+        q = positioned("q_norm", q)
+        mixed, own = ops.attention(
+            config.backend, q, k, v, pool, context.page_table, context.lengths, rows, skip=context.skip
+        )
         if config.attention_gate:
             mixed *= jax.nn.sigmoid(gate)
         return self.project(mixed.reshape(*x.shape[:2], -1), rows, o_proj=config.hidden_size)[0], own
@@ -117,13 +133,20 @@ class DecoderLayer(Block):
 
     @nn.compact
     def __call__(
-        self, x: Float32[Array, "B T D"], update: Float32[Array, "B T D"], state: KVPages | DeltaState, context: Context
+        self,
+        x: Float32[Array, "B T D"],
+        update: Float32[Array, "B T D"],
+        state: KVPages | DeltaState,
+        context: Context,
+        keys_only: bool = False,
     ) -> tuple[Float32[Array, "B T D"], Float32[Array, "B T D"], KVRows | DeltaRows]:
         pending: KVRows | DeltaRows
         x, normed = self.add_norm("input_layernorm", x, update)
         if isinstance(state, KVPages):
-            update, pending = Attention(self.config, name="self_attn")(normed, state, context)
+            update, pending = Attention(self.config, name="self_attn")(normed, state, context, keys_only)
         else:
             update, pending = GatedDeltaNet(self.config, name="linear_attn")(normed, state, context)
+        if keys_only:
+            return x, update, pending
         x, normed = self.add_norm("post_attention_layernorm", x, update)
         return x, MLP(self.config, name="mlp")(normed, context.rows), pending

@@ -12,10 +12,12 @@ from jax import Array
 from jaxtyping import Float32, Int32
 
 from jaxedge import ops
-from jaxedge.model.cache import Cache, Pending, new_cache
+from jaxedge.model.cache import Cache, HiddenRows, LastHidden, LayerRows, Pending, new_cache
 from jaxedge.model.config import Config
+from jaxedge.model.head import Head, parents_hidden
 from jaxedge.model.layers import Block, Context, DecoderLayer
-from jaxedge.quant import as_weight
+from jaxedge.ops.rows import after
+from jaxedge.quant import Weight, as_weight
 
 
 class Weights(struct.PyTreeNode):
@@ -23,6 +25,14 @@ class Weights(struct.PyTreeNode):
 
     params: dict[str, Any]
     config: Config = struct.field(pytree_node=False)
+
+    @property
+    def lm_head(self) -> Weight:
+        return as_weight(self.params["embed_tokens" if self.config.tied_embeddings else "lm_head"])
+
+    def without_mtp(self) -> "Weights":
+        params = {name: value for name, value in self.params.items() if name != "mtp"}
+        return Weights(params, dataclasses.replace(self.config, mtp=False))
 
 
 class Trunk(Block):
@@ -34,16 +44,31 @@ class Trunk(Block):
         table = self.matrix("embed_tokens", config.vocab_size, config.hidden_size)
         if not config.tied_embeddings:
             self.matrix("lm_head", config.vocab_size, config.hidden_size)  # `unembed` reads it
-        x = table.take(tokens.reshape(-1)).dequantize().reshape(*tokens.shape, -1)
+        x = embedded = _embed(table, tokens)
 
-        starts = cache.lengths[rows.slots]
-        context = Context(rows, cache.page_table, cache.lengths, *config.rotary.cos_sin(starts[:, None] + rows.depths))
-        update, pending = jnp.zeros_like(x), []
-        for index, state in enumerate(cache.layers):
+        context, update = Context.of(cache, rows), jnp.zeros_like(x)
+        pending: list[LayerRows] = []
+        for index, state in enumerate(cache.layers[: len(config.layer_types)]):
+            assert not isinstance(state, LastHidden)
             x, update, layer_rows = DecoderLayer(config, name=f"layers.{index}")(x, update, state, context)
             pending.append(layer_rows)
         _, hidden = self.add_norm("norm", x, update)
-        return hidden, Pending(tuple(pending), rows, starts)
+        if config.mtp:
+            pool, last = head_state(cache)
+            previous = parents_hidden(hidden, last, rows)
+            _, own = Head(config, name="mtp")(embedded, previous, pool, context, keys_only=not self.is_initializing())
+            pending += [own, HiddenRows(after(hidden, previous))]
+        return hidden, Pending(tuple(pending), rows, cache.lengths[rows.slots])
+
+
+def _embed(table: Weight, tokens: Int32[Array, "B T"]) -> Float32[Array, "B T D"]:
+    return table.take(tokens.reshape(-1)).dequantize().reshape(*tokens.shape, -1)
+
+
+def head_state(cache: Cache) -> tuple[ops.KVPages, LastHidden]:
+    pool, last = cache.layers[-2:]
+    assert isinstance(pool, ops.KVPages) and isinstance(last, LastHidden)
+    return pool, last
 
 
 def run_pass(
@@ -54,14 +79,35 @@ def run_pass(
     return result
 
 
+def run_head(
+    weights: Weights, cache: Cache, tokens: Int32[Array, "B T"], previous: Float32[Array, "B T D"], rows: ops.Rows
+) -> tuple[Float32[Array, "B T D"], ops.KVRows]:
+    """The MTP head's guess at each token's hidden state, from the one before it. No row may be a sequence's first."""
+    embedded, context = _embed(as_weight(weights.params["embed_tokens"]), tokens), Context.of(cache, rows)
+    result: Any = Head(weights.config).apply(
+        {"params": weights.params["mtp"]}, embedded, previous, head_state(cache)[0], context
+    )
+    return result
+
+
+def follow_pass(
+    weights: Weights, cache: Cache, tokens: Int32[Array, "B T"], hidden: Float32[Array, "B T D"], rows: ops.Rows
+) -> Float32[Array, "B T D"]:
+    """The head's guess at each row of a pass of the trunk. At a sequence's first token it means nothing."""
+    size = tokens.shape[1]
+    is_first = cache.lengths[rows.slots][:, None] + rows.depths == 0
+    visible = (rows.ancestors & ~is_first[:, None]) | jnp.eye(size, dtype=bool)[None]
+    previous = parents_hidden(hidden, head_state(cache)[1], rows)
+    return run_head(weights, cache, tokens, previous, rows.replace(tree_mask=visible))[0]
+
+
 @jax.named_scope("unembed")
 def unembed(
     weights: Weights, hidden: Float32[Array, "M D"], live: Int32[Array, ""] | None = None
 ) -> Float32[Array, "M V"]:
     config = weights.config
-    head = as_weight(weights.params["embed_tokens" if config.tied_embeddings else "lm_head"])
     live = jnp.int32(len(hidden)) if live is None else live
-    return ops.matmul(config.backend, hidden, (head,), live, activations=config.activations)[0]
+    return ops.matmul(config.backend, hidden, (weights.lm_head,), live, activations=config.activations)[0]
 
 
 def init_weights(config: Config, key: Array) -> Weights:

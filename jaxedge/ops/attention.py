@@ -57,10 +57,13 @@ def attention(
     page_table: Int32[Array, "S pages"],
     lengths: Int32[Array, " S"],
     rows: Rows,
+    *,
+    skip: int = 0,
 ) -> tuple[Float32[Array, "B T H D"], KVRows]:
     """softmax(q kᵀ / sqrt(D)) v over a slot's committed tokens and each row's ancestors. Head h reads h // (H / G).
 
     The own rows are rounded to the pool's type first, so the result does not depend on where a pass begins.
+    The first `skip` committed tokens, which lie in one page, are hidden.
     """
     batch, size, heads, width = q.shape
     groups = k.shape[2]
@@ -73,7 +76,8 @@ def attention(
 
     def read(running: _Running, first: Array) -> _Running:
         pages = lax.dynamic_slice_in_dim(page_table, first, at_once, axis=1)
-        seen = first * PAGE + jnp.arange(at_once * PAGE)[None] < lengths[:, None]
+        places = first * PAGE + jnp.arange(at_once * PAGE)[None]
+        seen = (places >= skip) & (places < lengths[:, None])
         keys, values = (
             jnp.where(seen[:, :, None, None], decode(x[pages]).swapaxes(2, 3).reshape(batch, -1, groups, width), 0.0)
             for x in (pool.keys, pool.values)

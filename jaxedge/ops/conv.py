@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float32
+from jaxtyping import Float32, Int32
 
 from jaxedge.ops.backend import Op
 from jaxedge.ops.rows import Path, Rows, after, read_slots
@@ -14,17 +14,20 @@ def conv(
     x: Float32[Array, "B T C"], history: Float32[Array, "S W-1 C"], taps: Float32[Array, "W C"], rows: Rows
 ) -> Float32[Array, "B T C"]:
     """silu(Σ taps ⊙ window). A row's window ends with itself, and runs back through its ancestors into the history."""
-    batch, size, _ = x.shape
-    past = history.shape[1]
+    size, past = x.shape[1], history.shape[1]
     inputs = jnp.concatenate([read_slots(history, rows.slots), x], axis=1)
     if rows.is_chain:
         windows = [inputs[:, tap : tap + size] for tap in range(past + 1)]
     else:
-        previous = jnp.concatenate([jnp.tile(jnp.arange(past) - 1, (batch, 1)), rows.parents + past], axis=1)
-        windows, index = [x], previous[:, past:]
-        for _ in range(past):
-            windows.insert(0, jnp.take_along_axis(inputs, index[:, :, None], axis=1, mode="clip"))
-            index = jnp.take_along_axis(previous, index, axis=1, mode="clip")
+
+        def window(inputs: Float32[Array, "W-1+T C"], parents: Int32[Array, " T"], node: Array) -> list[Array]:
+            previous, places = jnp.concatenate([jnp.arange(past) - 1, parents + past]), [node + past]
+            for _ in range(past):
+                places.insert(0, previous.at[places[0]].get(mode="clip"))
+            return [inputs.at[place].get(mode="clip") for place in places]
+
+        each_node = jax.vmap(window, in_axes=(None, None, 0))
+        windows = jax.vmap(each_node, in_axes=(0, 0, None))(inputs, rows.parents, jnp.arange(size))
     return jax.nn.silu(sum(tap[None, None] * window for tap, window in zip(taps, windows, strict=True)))
 
 

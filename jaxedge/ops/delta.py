@@ -9,6 +9,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float32
@@ -119,10 +120,29 @@ def _block(
     deltas = beta * (v - jnp.exp(total) * einsum("bhik,bhkv->bhiv", k, start))
     if q.shape[2] > 1:
         lower = beta * decay * einsum("bhik,bhjk->bhij", k, k)
-        deltas = jax.scipy.linalg.solve_triangular(lower, deltas, lower=True, unit_diagonal=True)
+        deltas = _solve(jnp.tril(lower, -1), deltas)
     within = einsum("bhij,bhjv->bhiv", decay * einsum("bhik,bhjk->bhij", q, k), deltas)
     outputs = jnp.exp(total) * einsum("bhik,bhkv->bhiv", q, start) + within
     return outputs.swapaxes(1, 2), deltas.swapaxes(1, 2)
+
+
+def _solve(lower: Float32[Array, "B H T T"], right: Float32[Array, "B H T Dv"]) -> Float32[Array, "B H T Dv"]:
+    """(I + lower)⁻¹ right, by products alone: on JAX 0.10.2, LAPACK's solves can deadlock when two run at once.
+
+    Each round joins the inverses of the diagonal blocks in pairs.
+    """
+    rows, fixed = np.arange(lower.shape[-1]), jax.lax.stop_gradient(lower)
+    distance = rows[:, None] ^ rows[None]
+    inverse = np.eye(len(rows), dtype=np.float32)[None, None] - jnp.where((distance == 1)[None, None], fixed, 0.0)
+    for bit in range(1, (len(rows) - 1).bit_length()):
+        corners = jnp.where((distance >> bit == 1)[None, None], fixed, 0.0)
+        inverse -= einsum("bhij,bhjk->bhik", inverse, einsum("bhij,bhjk->bhik", corners, inverse))
+    return jax.lax.custom_linear_solve(
+        lambda x: x + einsum("bhij,bhjv->bhiv", lower, x),
+        right,
+        lambda _, x: einsum("bhij,bhjv->bhiv", inverse, x),
+        lambda _, x: einsum("bhji,bhjv->bhiv", inverse, x),
+    )
 
 
 def _advance(

@@ -23,4 +23,4 @@ def model(request):
 
 @pytest.fixture(scope="session")
 def cold(model):
-    return Generator(model, jaxedge.Settings(ctx=CTX, reuse=False))
+    return Generator(model, jaxedge.Settings(ctx=CTX, reuse=False, speculate="off"))

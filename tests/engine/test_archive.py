@@ -21,7 +21,7 @@ NEXT = PROMPT + noise(30, 1)
 
 
 def start(model, folder, **options):
-    return Generator(model, Settings(ctx=CTX, cache_dir=folder, **options))
+    return Generator(model, Settings(ctx=CTX, cache_dir=folder, speculate="off", **options))
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def test_an_evicted_conversation_comes_back_from_the_disk(model, cold, tmp_path)
         run(generator, noise(1000, seed))
     generator._files.wait()
     assert all(prefix.tokens[:9].tolist() != PROMPT[:9] for prefix in generator.store.prefixes)
-    assert cached(generator, cold, NEXT) == 600
+    assert cached(generator, cold, NEXT) in (599, 600)  # three slots have no room for both
 
 
 def test_superseded_turns_are_not_written(hybrid, tmp_path):

@@ -18,7 +18,7 @@ from jaxedge.engine.sizing import plan_sizes
 from jaxedge.loading.config import read_config
 from jaxedge.loading.random import random_weights
 from jaxedge.memory import tree_bytes
-from jaxedge.model.cache import DeltaState, allocate
+from jaxedge.model.cache import Recurrent, allocate
 from jaxedge.ops import KVPages
 from jaxedge.ops.select import select_backend
 from tests.engine.conftest import CTX
@@ -29,7 +29,11 @@ GIB = 2**30
 
 def test_a_reply_ends_at_the_checkpoints_stop_token(parrot, parrot_path):
     case = json.loads((parrot_path / "cases.jsonl").read_text().splitlines()[0])
-    steps = list(Generator(parrot, Settings(ctx=4608, reuse=False)).generate(Request(case["prompt_ids"], GREEDY)))
+    steps = list(
+        Generator(parrot, Settings(ctx=4608, reuse=False, speculate="off")).generate(
+            Request(case["prompt_ids"], GREEDY)
+        )
+    )
     assert [token.id for step in steps for token in step.tokens] == case["output_ids"]
     assert (steps[-1].finish, steps[-1].tokens[0].is_stop, steps[-1].timings.predicted_n) == ("stop", True, len(steps))
 
@@ -94,7 +98,9 @@ def test_none_and_minus_one_mean_what_they_do_over_http(model, cold):
 
 
 def test_no_request_causes_a_compile(parrot, tmp_path, caplog):
-    settings = Settings(ctx=700, cache_dir=tmp_path, cache_memory=500_000)  # a size that no other test has compiled
+    settings = Settings(
+        ctx=700, draft_vocab=256, cache_dir=tmp_path, cache_memory=500_000
+    )  # a size that no other test has compiled
     generator = Generator(parrot, settings)
     wild = Sampling(1.3, 100, 0.9, 0.01, 1, 1, 1.1, {3: 5}, seed=2**63)
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
@@ -119,7 +125,7 @@ def test_a_step_has_no_temporary_the_size_of_the_cache_or_the_embedding(hybrid, 
     )
     steps, zero = programs.programs(weights, cache), np.int32(0)
     checked = [steps["decode"], next(iter(steps.values())), (transfers.clear_state, (cache,))]
-    checked += [(transfers.copy, (cache, kind, zero, zero)) for kind in (KVPages, DeltaState)]
+    checked += [(transfers.copy, (cache, kind, zero, zero)) for kind in (KVPages, Recurrent)]
     for step, arguments in checked:
         memory = step.lower(*arguments).compile().memory_analysis()
         assert memory.temp_size_in_bytes < smallest / 8, step
@@ -139,7 +145,7 @@ def test_weights_stay_packed_through_a_step(hybrid, tied, quantize):
 
 
 def test_the_context_and_the_store_are_sized_to_the_memory(shared):
-    config = dataclasses.replace(read_config(shared / "data/qwen/Qwen3.6-27B"), kv_cache="fp8")
+    config = dataclasses.replace(read_config(shared / "data/qwen/Qwen3.6-27B"), kv_cache="fp8", mtp=False)
     assert plan_sizes(config, Settings(), 100 * GIB).ctx == 262144
     tight = plan_sizes(config, Settings(), 8 * GIB)
     assert 32768 < tight.ctx < 262144

@@ -1,6 +1,7 @@
 """Where snapshots sit, and which survive."""
 
 import dataclasses
+import functools
 import itertools
 
 import jax
@@ -19,22 +20,23 @@ from tests.engine.conftest import CTX
 from tests.engine.running import GREEDY, assert_same_reply, cached, noise, request, run
 
 RUN = {"type": "function", "function": {"name": "run", "parameters": {"type": "object", "properties": {}}}}
+plainly = functools.partial(Settings, speculate="off")
 
 
 @pytest.fixture
 def generator(model):
-    return Generator(model, Settings(ctx=CTX))
+    return Generator(model, plainly(ctx=CTX))
 
 
 @pytest.fixture(scope="module")
 def parrot_cold(parrot):
-    return Generator(parrot, Settings(ctx=4608, reuse=False))
+    return Generator(parrot, plainly(ctx=4608, reuse=False))
 
 
 @pytest.fixture
 def chat(parrot, parrot_cold):
     """Asks the parrot, checks the reply against a cold run, and returns the prompt's length and the tokens reused."""
-    generator, prompter = Generator(parrot, Settings(ctx=4608)), Prompter(parrot.tokenizer, 4608)
+    generator, prompter = Generator(parrot, plainly(ctx=4608)), Prompter(parrot.tokenizer, 4608)
 
     def ask(messages, **variables):
         prompt = prompter.chat(messages, [RUN], False, variables)
@@ -81,7 +83,7 @@ def test_another_conversation_shares_the_system_and_tools_block(chat, parrot):
 
 @pytest.mark.parametrize("turns", [40, 1])
 def test_an_edit_far_back_resumes_near_it(parrot, parrot_cold, turns):
-    generator, text = Generator(parrot, Settings(ctx=4608)), noise(4000)
+    generator, text = Generator(parrot, plainly(ctx=4608)), noise(4000)
     for end in range(4000 // turns, 4001, 4000 // turns):
         run(generator, text[:end], marks=[end - 4])
     text[3000] ^= 1
@@ -115,7 +117,7 @@ def test_salts_are_apart_and_reuse_can_be_off(generator, cold):
 
 
 def test_conversations_and_side_requests_live_side_by_side_in_a_small_store(hybrid):
-    generator = Generator(hybrid, Settings(ctx=CTX, cache_memory=140_000))
+    generator = Generator(hybrid, plainly(ctx=CTX, cache_memory=140_000))
     assert generator.sizes.snapshots <= 10
     for turn in range(1, 12):
         for conversation in (1, 2):
@@ -125,7 +127,7 @@ def test_conversations_and_side_requests_live_side_by_side_in_a_small_store(hybr
 
 
 def test_an_edited_conversation_outlives_older_one_off_requests(model):
-    generator, text = Generator(model, Settings(ctx=CTX)), noise(900)
+    generator, text = Generator(model, plainly(ctx=CTX)), noise(900)
     for turn in range(1, 7):
         run(generator, text[: 150 * turn], marks=[150 * turn - 4])
         run(generator, noise(700, turn), marks=[696])
@@ -163,7 +165,7 @@ def test_the_replay_is_read_once(hybrid):
     requests, tokenizer = list(replay_requests()), qwen_tokenizer()
     config = dataclasses.replace(hybrid.config, heads=1, layer_types=hybrid.config.layer_types[:2], vocab_size=248320)
     model = BareModel("small", random_weights(config, None), jaxedge.Sampling(), frozenset(), tokenizer.size)
-    generator, prompter = Generator(model, Settings(ctx=32768, cache_memory=50_000)), Prompter(tokenizer, 32768)
+    generator, prompter = Generator(model, plainly(ctx=32768, cache_memory=50_000)), Prompter(tokenizer, 32768)
     assert generator.sizes.snapshots <= 8
     total = prefilled = 0
     for body in requests:

@@ -32,7 +32,8 @@ def test_gpu_check_at_toy_size(tmp_path):
     for name in ABSENT:
         (tmp_path / f"{name}.py").write_text("raise ImportError")
     # Every check, and one step of each other kind. The rest call the same code with other sizes.
-    kinds = ["device", "check", "bandwidth", "model decode", "model prefill", "model tree", "matmul down, rows 1"]
+    kinds = ["device", "check", "bandwidth", "model decode", "model prefill", "model tree", "model round"]
+    kinds += ["matmul down, rows 1"]
     kinds += ["attention step", "delta rule step", "delta commit step", "sweep down, rows 4", "sweep attention"]
     options = ["--toy", "--seconds=850", *(f"--only={kind}" for kind in kinds)]
     done = evals("gpu-check", "--out", tmp_path / "out.json", *options, PYTHONPATH=str(tmp_path))
@@ -44,6 +45,7 @@ def test_gpu_check_at_toy_size(tmp_path):
     assert {"share_of_bandwidth", "deep_over_shallow"} <= results["model decode"].keys()
     assert {"twin_us", "bfloat16_us", "tflop_s"} <= results["matmul down, rows 1"].keys()
     assert results["model tree"]["over_decode"] > 0 and results["model prefill"]["tok_s"] > 0
+    assert results["model round"]["over_decode"] > 0 and results["model round"]["nodes"] == 4
     assert results["sweep down, rows 4"]["wgmma"] > 0
 
 
@@ -100,6 +102,8 @@ def qwen_27b(tmp_path):
         "linear_key_head_dim": net.key_dim,
         "linear_value_head_dim": net.value_dim,
         "linear_conv_kernel_dim": net.conv_taps,
+        "rope_theta": config.rotary.theta,
+        "mtp_num_hidden_layers": 1,
     }
     (tmp_path / "config.json").write_text(json.dumps(fields))
     return tmp_path
@@ -116,7 +120,7 @@ def test_the_dimensions_in_code_are_the_published_ones(shared):
     [("h100", "nvfp4_matmul_wgmma_128"), ("thor", "nvfp4_matmul_tcgen05_128"), ("spark", "nvfp4_matmul_mma_64")],
 )
 def test_four_layers_compile_cleanly(qwen_27b, target, expected):
-    programs = [f"--program={name}" for name in ("decode", "prefill 512", "verify")]
+    programs = [f"--program={name}" for name in ("decode", "prefill 512", "round 16")]
     done = evals("gpu-compile", qwen_27b, "--target", target, "--layers", 4, "--json", *programs)
     assert done.returncode == 0, done.stderr[-3000:]
     report = json.loads(done.stdout)

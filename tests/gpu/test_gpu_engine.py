@@ -10,29 +10,43 @@ import pytest
 import jaxedge
 from evals.gpu.compiling import KernelsOnly
 from evals.gpu.sizes import FULL
-from jaxedge import ops
+from jaxedge import Settings, ops
+from jaxedge.engine import rounds, speculator
 from jaxedge.ops import Backend, gpu
 from jaxedge.ops.gpu import check, examples
 from jaxedge.ops.gpu.examples import Pass
 from jaxedge.quant import Nvfp4Weight
+from jaxedge.speculation.plan import Plan
 from pallas_kernels.chips import CHIPS, Chip
 from pallas_kernels.plans import Problem, plan_matmul
+from tests.speculation.conftest import CASES
 
 from .reference import error, interpreted
 
 
-def test_a_tiny_model_generates_through_the_kernels(parrot_path):
+def test_a_tiny_model_generates_and_speculates_through_the_kernels(parrot_path):
     def generate(backend):
         model = jaxedge.load(parrot_path, "nvfp4", kv_cache="fp8", activations="16", backend=backend)
-        prompt = model.tokenizer.encode("<|im_start|>user\nHello there<|im_end|>\n")
+        prompt = min((case["prompt_ids"] for case in CASES), key=len)
         logits, cache = jaxedge.prefill(model.weights, jaxedge.new_cache(model.config, 64), prompt)
         steps = [logits]
-        for _ in range(3):
+        for _ in range(2):
             logits, cache = jaxedge.decode(model.weights, cache, int(logits.argmax()))
             steps.append(logits)
-        return np.array(steps)
+        return np.array(steps), *speculate(model.weights, cache, logits.argmax())
 
-    ours, twins = generate(KernelsOnly("gpu", "h100:1:interpreted", layout="gpu")), generate(Backend())
+    def speculate(weights, cache, root):
+        steps = speculator.programs(weights, cache, Plan.of(Settings(speculate="mtp", tree=(2, 2, 4)), weights.config))
+        *_, controls, history, _, guide, costs, size = steps["round 4"][1]
+        controls, history = controls.replace(temperature=np.float32(0)), history.replace(last=root)
+        drafter, cache = rounds.draft_step(weights, cache, history, *steps["draft"][1][3:])
+        report, _, drafter, _ = rounds.round_step(weights, cache, controls, history, drafter, guide, costs, size)
+        return [int(choice.token) for choice in rounds.read_report(report)[0]], drafter.draft
+
+    ours, tokens, draft = generate(KernelsOnly("gpu", "h100:1:interpreted", layout="gpu"))
+    twins, expected_tokens, expected_draft = generate(Backend())
+    assert tokens == expected_tokens and len(tokens) > 1
+    assert error(draft.chances, expected_draft.chances) < 0.05
     assert ours.argmax(axis=1).tolist() == twins.argmax(axis=1).tolist()
     assert error(ours, twins) < 0.02
 

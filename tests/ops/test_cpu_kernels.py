@@ -170,6 +170,9 @@ def test_attention(backends, size, counts, tree, heads, groups, width, kv):
     q, k = 2 * normal(2, size, heads, width), normal(2, size, groups, width)
     for lengths in (ints(0, 9, 1100), ints(64, 9, 3)):
         check(backends, ops.attention, q, k, k[::-1], pool, table, lengths, rows, live=live)
+    if kv == "8" and not tree:
+        for lengths in (ints(0, 9, 1100), ints(1, 9, 64)):
+            check(backends, ops.attention, q, k, k[::-1], pool, table, lengths, rows, live=live, skip=1)
 
 
 def test_kv_commit(backends):

@@ -25,7 +25,7 @@ from tests.chat.qwen import qwen_tokenizer, replay_requests
 def main(folder):
     tokenizer = qwen_tokenizer()
     model = Model(**vars(load_random(folder, "nvfp4")), tokenizer=tokenizer)
-    engine = jaxedge.Engine(model, jaxedge.Settings(ctx=32768))
+    engine = jaxedge.Engine(model, jaxedge.Settings(ctx=32768, speculate="off"))
     runner, hidden, word = engine.generator._runner, jax.numpy.zeros(1), Choice(9419, None, None)
     runner.prefill = lambda *_: hidden
     runner.decode = programs.choose_step = lambda *_: (word, None)

@@ -118,10 +118,10 @@ def delta_commit(call: Call, state: Array, update: DeltaUpdate, path: Path) -> A
 
 @_kernel
 def attention(
-    call: Call, q: Array, k: Array, v: Array, pool: KVPages, page_table: Array, lengths: Array, rows: Rows
+    call: Call, q: Array, k: Array, v: Array, pool: KVPages, table: Array, lengths: Array, rows: Rows, *, skip: int = 0
 ) -> tuple[Array, KVRows]:
     keys, values = encode(k, pool.keys.dtype), encode(v, pool.values.dtype)
-    (outputs,) = call([*_rows(rows), q, keys, values, pool.keys, pool.values, page_table, lengths], _like(q))
+    (outputs,) = call([*_rows(rows), q, keys, values, pool.keys, pool.values, table, lengths], _like(q), [skip])
     return outputs, KVRows(after(keys, outputs), values)  # `kv_commit` writes both pools at once, so one tie is enough
 
 

@@ -150,9 +150,9 @@ void attend(const Call& call, const Rows& rows, Index b) {
     const bool is_last = span == spans - 1;
     for (Index page = span * kSplitPages; page < (is_last ? pages : (span + 1) * kSplitPages); ++page) {
       const Index id = clamp(table.as<std::int32_t>()[slot * table.shape[1] + page], 0, pool.shape[0] - 1);
-      const Index at = (id * groups + group) * kPage * width;
-      softmax.absorb(pool.as<T>() + at, call.in[8].as<T>() + at, min(kPage, length - page * kPage), width, false,
-                     [](Index, Index) { return true; });
+      const Index skip = page == 0 ? Index(call.options[0]) : 0, keys = min(kPage, length - page * kPage) - skip;
+      const Index at = ((id * groups + group) * kPage + skip) * width;
+      if (keys > 0) softmax.absorb(pool.as<T>() + at, call.in[8].as<T>() + at, keys, width, false, [](Index, Index) { return true; });
     }
     for (Index start = 0, end = row_of[size - 1] + 1; is_last && start < end; start += kPage) {
       const Index at = ((b * rows.size + start) * groups + group) * width, keys = min(kPage, end - start);
@@ -179,7 +179,7 @@ void attend(const Call& call, const Rows& rows, Index b) {
   fill_zeros(out + results * width, (rows.size - count) * heads * width);
 }
 
-// (rows..., q, own keys, own values, pool keys, pool values, page_table, lengths) -> outputs
+// (rows..., q, own keys, own values, pool keys, pool values, page_table, lengths) -> outputs. The option is `skip`.
 void attention(const Call& call) {
   const Rows rows(call.in);
   const Index item_size = call.in[7].item_size;

@@ -29,6 +29,7 @@ def attention(
     lengths: Int32[Array, " S"],
     rows: Rows,
     *,
+    skip: int = 0,
     planner: Callable[[Chip, int, int], int] = attention_splits,
 ) -> tuple[Float32[Array, "B T H D"], KVRows]:
     (batch, size, heads, width), groups = q.shape, k.shape[2]
@@ -53,7 +54,9 @@ def attention(
     extent = kernels.Extent(page_table[rows.slots], lengths[rows.slots], rows.counts, visible)
 
     splits = planner(chip, batch * groups * queries.shape[2] // kernels.ROWS, page_table.shape[1] + 1)
-    parts, logs = kernels.attention(queries, keys, values, extent, chip=chip, size=size, sharing=sharing, splits=splits)
+    parts, logs = kernels.attention(
+        queries, keys, values, extent, chip=chip, size=size, sharing=sharing, splits=splits, skip=skip
+    )
     parts, logs = parts[:, :, :, : size * sharing].astype(jnp.float32), logs[:, :, :, : size * sharing, None]
     weights = jnp.exp2(logs - logs.max(axis=0, keepdims=True))
     merged = (weights * parts).sum(axis=0) / weights.sum(axis=0) if splits > 1 else parts[0]

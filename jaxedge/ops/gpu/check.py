@@ -31,6 +31,7 @@ CHECKS: dict[str, Callable[[], list[Call]]] = {
     "tcgen05_matmul": lambda: [examples.matmul(rows, 1280, (256, 48), "nvfp4", "nvfp4") for rows in (3, 130)],
     "attention": lambda: [
         examples.attention(Pass.full(1), (300,), _ATTENTION, "fp8"),
+        examples.attention(Pass.full(1), (3,), _ATTENTION, "fp8")._replace(options={"skip": 1}),
         examples.attention(Pass.full(16, tree=True), (70,), _ATTENTION, "fp8"),
         examples.attention(Pass.full(80), (70,), _ATTENTION, "bfloat16"),
     ],

@@ -1,0 +1,1 @@
+"""Guessing several tokens ahead, and checking the guesses in one pass over the weights."""

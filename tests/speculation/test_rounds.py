@@ -1,0 +1,131 @@
+"""What a round leaves in the cache, and what it makes of its costs."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import jaxedge
+from jaxedge import Settings
+from jaxedge.engine import speculator
+from jaxedge.engine.generator import Generator
+from jaxedge.engine.request import Request
+from jaxedge.loading.random import random_weights
+from jaxedge.memory import tree_bytes
+from jaxedge.model.cache import allocate
+from jaxedge.ops import KVPages
+from jaxedge.ops.select import select_backend
+from jaxedge.speculation.plan import Plan
+from tests.engine.running import GREEDY, noise
+from tests.speculation.conftest import CASES, CTX, TREE
+
+
+def contents(cache):
+    """Slot 0's KV in the order of its tokens, and its recurrent state."""
+    cache, parts = jax.device_get(cache), []
+    for layer in cache.layers:
+        for array in jax.tree.leaves(layer):
+            pages = isinstance(layer, KVPages) and array[cache.page_table[0]].swapaxes(1, 2)
+            parts.append(pages.reshape(-1, *pages.shape[2:])[: cache.lengths[0]] if pages is not False else array[0])
+    return parts
+
+
+def assert_same_contents(cache, expected):
+    assert cache.lengths[0] == expected.lengths[0]
+    for ours, theirs in zip(contents(cache), contents(expected), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-4, rtol=1e-4)
+
+
+def scripted_tree(root, right, wrong, rng):
+    """The right tokens as a chain, with wrong ones hung anywhere and in any order."""
+    tokens, parents, tip, right = [root], [-1], 0, list(right)
+    for is_right in rng.permutation([True] * len(right) + [False] * wrong):
+        parents.append(tip if is_right else rng.integers(len(tokens)))
+        tokens.append(right.pop(0) if is_right else 490 + len(tokens))
+        tip = len(tokens) - 1 if is_right else tip
+    return {name: np.pad(np.int32(x), (0, 16 - len(x))) for name, x in (("tokens", tokens), ("parents", parents))}
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 70), st.lists(st.tuples(st.integers(0, 8), st.integers(0, 7)), min_size=1, max_size=5))
+@example(20, [(3, 0), (0, 0), (1, 2), (0, 0)])
+def test_any_tree_and_path_leave_the_cache_as_plain_decoding_does(parrot, drafting, length, script):
+    generator, rng = drafting(**TREE), np.random.default_rng(length)
+    prompt, reply = noise(length, length), noise(60, len(script))
+    drafter, play, expected = generator._speculator, generator._speculator.round, jaxedge.new_cache(parrot.config, 256)
+    for token in prompt:
+        _, expected = jaxedge.decode(parrot.weights, expected, token)
+    steps, done = generator.generate(Request(prompt, GREEDY, forced=reply, ignore_eos=True)), 0
+    try:
+        next(steps)
+        for right, wrong in script:
+            nodes = scripted_tree(reply[done], reply[done + 1 : done + 1 + right], wrong, rng)
+
+            def scripted(*state, nodes=nodes, count=1 + right + wrong):
+                draft = drafter._drafter.draft.replace(**nodes, count=np.int32(count))
+                drafter._drafter = drafter._drafter.replace(draft=draft)
+                return play(*state)
+
+            drafter.round = scripted
+            assert [token.id for token in next(steps).tokens] == reply[done + 1 : done + 2 + right]
+            for token in reply[done : (done := done + 1 + right)]:
+                _, expected = jaxedge.decode(parrot.weights, expected, token)
+            assert_same_contents(generator._runner.cache, expected)
+    finally:
+        drafter.round = play
+        steps.close()
+
+
+def first_drafts(generator, prompt, **options):
+    *_, last = generator.generate(Request(prompt, GREEDY, 30, ignore_eos=True, forced=[7] * 30, **options))
+    return last.timings.cache_n, generator._runner.cache.fork()
+
+
+@pytest.mark.parametrize("fork", [64, 100, 256])
+@pytest.mark.parametrize("where", ["memory", "disk"])
+def test_the_heads_state_comes_back_with_a_prefix_that_went_on_differently(parrot, drafting, tmp_path, fork, where):
+    stored = Settings(ctx=CTX, cache_dir=tmp_path, **TREE)
+    generator, prompt = Generator(parrot, stored), noise(fork) + noise(20, 2)
+    first_drafts(generator, noise(fork) + noise(20, 1), marks=[fork])
+    if where == "disk":
+        generator.close()
+        generator = Generator(parrot, stored)
+    cached, cache = first_drafts(generator, prompt)
+    assert cached == fork
+    assert_same_contents(cache, first_drafts(drafting(**TREE), prompt, cache_salt=f"{fork} {where}")[1])
+
+
+def drafted(generator, rounds, head_step, request):
+    """Under made-up costs, so that nothing here depends on a clock."""
+    generator._speculator._table[:] = [*rounds, head_step]
+    *_, last = generator.generate(request)
+    return last.timings.draft_n, last.timings.draft_n_accepted
+
+
+def test_auto_drafts_what_pays(parrot):
+    generator, rows = Generator(parrot, Settings(ctx=CTX)), np.arange(16)
+    recital = Request(CASES[0]["prompt_ids"], GREEDY)
+    assert drafted(generator, 1 + rows / 100, 0.01, recital)[1] > 0.8 * len(CASES[0]["output_ids"])
+    assert drafted(generator, 1 + rows * 1.1, 0.01, recital) == (0, 0)
+    copy = Request(noise(200), GREEDY, 150, ignore_eos=True, forced=noise(200))
+    assert drafted(generator, 1 + rows / 5, 9, copy)[1] > 130
+    guessing = Request(noise(200), GREEDY, 400, ignore_eos=True, forced=noise(400, 1))
+    drafted(generator, 1 + rows / 5, 0.1, guessing)
+    assert drafted(generator, 1 + rows / 5, 0.1, dataclasses.replace(guessing, forced=noise(400, 2)))[0] < 40
+    for _ in range(40):  # the head has sat out, and must find its way back
+        accepted = drafted(generator, 1 + rows / 5, 0.1, recital)[1]
+    assert accepted > 0.6 * len(CASES[0]["output_ids"])
+
+
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+def test_a_round_has_no_temporary_the_size_of_the_cache(parrot, backend):
+    layers = parrot.config.layer_types[2:]
+    config = dataclasses.replace(parrot.config, backend=select_backend(backend), kv_cache="fp8", layer_types=layers)
+    weights, cache = jax.eval_shape(lambda: (random_weights(config, "nvfp4"), allocate(config, 2**20, snapshots=2**18)))
+    step, arguments = speculator.programs(weights, cache, Plan.of(Settings(draft_vocab=128), config))["round 16"]
+    memory = step.lower(*arguments).compile().memory_analysis()
+    smallest = min(map(tree_bytes, jax.tree.leaves(cache.layers)))
+    assert memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes < smallest / 8
