@@ -1,0 +1,83 @@
+"""Where training starts: from nothing or from a checkpoint. Each gives the parameters to train, and the rest."""
+
+import dataclasses
+import logging
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+
+from jaxedge.chat.messages import normalize_messages
+from jaxedge.chat.template import ChatTemplate
+from jaxedge.chat.transcripts import Transcript
+from jaxedge.errors import JaxedgeError
+from jaxedge.files import read_json, read_text
+from jaxedge.loading import load, plan
+from jaxedge.loading.config import read_config
+from jaxedge.memory import available_bytes, format_size
+from jaxedge.model.config import Config
+from jaxedge.model.trunk import Weights, init_weights
+from jaxedge.quant import Weight
+
+from .folders import copy_small_files, write_json
+from .learning import Params
+from .vocabulary import learn_tokenizer
+
+log = logging.getLogger(__name__)
+
+BLANK = Path(__file__).with_name("blank")
+BYTES_TO_TRAIN = 20  # a parameter, its gradient, its update and two moments, in float32
+
+
+def from_nothing(out: Path, config_file: Path, transcripts: Sequence[Transcript], seed: int) -> tuple[Params, Weights]:
+    """Also writes the new model's config, template and tokenizer."""
+    _write_config(out, config_file)
+    config = read_config(out)
+    _check_fits(config, head_only=False)
+    shutil.copyfile(BLANK / "chat_template.jinja", out / "chat_template.jinja")
+    template = ChatTemplate(read_text(out / "chat_template.jinja"), {})
+    log.info("learning a vocabulary of %d tokens", config.vocab_size)
+    texts = (template.render(normalize_messages(each.messages), each.tools) for each in transcripts)
+    spec = learn_tokenizer(texts, config.vocab_size)
+    ids = {token["content"]: token["id"] for token in spec["added_tokens"]}
+    write_json(out / "tokenizer.json", spec)
+    named = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    write_json(out / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **named})
+    write_json(out / "generation_config.json", {"eos_token_id": [ids[token] for token in named.values()]})
+    _write_config(out, config_file, eos_token_id=ids["<|im_end|>"])
+    return jax.jit(init_weights, static_argnums=0)(config, jax.random.key(seed)).params, Weights({}, config)
+
+
+def from_checkpoint(out: Path, base: Path, head_only: bool, seed: int) -> tuple[Params, Weights]:
+    """A model without an MTP head gets a new one."""
+    _check_fits(dataclasses.replace(read_config(base), mtp=True), head_only)
+    copy_small_files(base, out)
+    _write_config(out, base / "config.json")
+    # A frozen trunk runs on the kernels. Gradients go through the twins whatever the back end.
+    weights = load(base, exact=True, backend="auto" if head_only else "xla").weights
+    config, params = dataclasses.replace(weights.config, mtp=True), dict(weights.params)
+    if "mtp" not in params:
+        params["mtp"] = jax.jit(lambda key: init_weights(config, key).params["mtp"])(jax.random.key(seed))
+    trained = {name: params.pop(name) for name in (["mtp"] if head_only else list(params))}
+    floats = jax.tree.map(
+        lambda x: x.dequantize() if isinstance(x, Weight) else x, trained, is_leaf=lambda x: isinstance(x, Weight)
+    )
+    return floats, Weights(params, config)
+
+
+def _write_config(out: Path, source: Path, **changes: int) -> None:
+    config = read_json(source)
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    text.update(changes, mtp_num_hidden_layers=1, mtp_use_dedicated_embeddings=False)
+    write_json(out / "config.json", config)
+
+
+def _check_fits(config: Config, head_only: bool) -> None:
+    needed = sum(
+        parameter.size * (2 if head_only and parameter.path[0] != "mtp" else BYTES_TO_TRAIN)
+        for parameter in plan.parameters(config)
+    )
+    if needed > (available := available_bytes()):
+        advice = "" if head_only else "; try a smaller model, or --base with --head-only"
+        raise JaxedgeError(f"training needs over {format_size(needed)}, and {format_size(available)} is free{advice}")

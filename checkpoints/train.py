@@ -1,0 +1,113 @@
+"""`jaxedge train`. JAX is imported only once the flags and the transcripts have been read."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from jaxedge.errors import JaxedgeError
+from jaxedge.files import read_json
+
+from .recipe import Recipe, claim
+
+if TYPE_CHECKING:
+    from jaxedge.chat.transcripts import Transcript
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    data: Annotated[list[Path], typer.Argument(help="JSON Lines of conversations, or of the MLPerf replay's rows.")],
+    out: Annotated[Path, typer.Option(help="The model's folder. The same command resumes an unfinished run.")],
+    base: Annotated[str | None, typer.Option(help="Start from this model, not from nothing.")] = None,
+    head_only: Annotated[bool, typer.Option("--head-only", help="Train only the MTP head of --base.")] = False,
+    config: Annotated[Path | None, typer.Option(help="A new model's config.json; pico's by default.")] = None,
+    hold_out: Annotated[int, typer.Option(min=0, help="Score the last conversations, and do not train on them.")] = 0,
+    steps: Annotated[int, typer.Option(min=0, help="Steps on windows from anywhere in a conversation.")] = 1250,
+    long_steps: Annotated[int, typer.Option(min=0, help="Steps after those, reading whole conversations.")] = 170,
+    batch: Annotated[int, typer.Option(min=1, max=1024, help="Windows in a step.")] = 4,
+    window: Annotated[int, typer.Option(min=2, max=8192, help="Tokens of each in a step.")] = 512,
+    long_window: Annotated[int, typer.Option(min=2, max=2**20, help="Tokens read of a whole conversation.")] = 32768,
+    learning_rate: Annotated[
+        float | None,
+        typer.Option(min=0, max=1, help="By default 3e-3; 1e-3 with --head-only, or else 1e-4 with --base."),
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1)] = 0,
+    save_every: Annotated[int, typer.Option(min=1, help="Steps between checkpoints.")] = 100,
+) -> None:
+    """Train a model and its MTP head on chat transcripts, or only the head of an existing model."""
+    from jaxedge.chat.transcripts import read_transcripts
+
+    if head_only and base is None:
+        raise JaxedgeError("--head-only needs --base, the model whose head it is")
+    if config is not None and base is not None:
+        raise JaxedgeError("--config shapes a new model, so it cannot go with --base")
+    if steps + long_steps == 0:
+        raise JaxedgeError("--steps and --long-steps are both 0, which leaves nothing to do")
+    transcripts = [transcript for path in data for transcript in read_transcripts(path)]
+    replying = [number for number, transcript in enumerate(transcripts) if transcript.replies]
+    if hold_out and hold_out >= len(replying):
+        raise JaxedgeError(f"--hold-out is {hold_out}, but only {len(replying)} conversations have replies")
+    held = set(replying[len(replying) - hold_out :])
+
+    from jaxedge.loading.config import read_config_file
+    from jaxedge.loading.sources import locate
+
+    from .starts import BLANK
+
+    folder = None if base is None else locate(base)
+    config = config or (folder or BLANK) / "config.json"
+    read_config_file(config)
+    if learning_rate is None:
+        learning_rate = 3e-3 if base is None else 1e-3 if head_only else 1e-4
+    digests = _digest([dataclasses.asdict(transcript) for transcript in transcripts]), _digest(read_json(config))
+    recipe = Recipe(
+        *digests, base, head_only, hold_out, steps, long_steps, batch, window, long_window, learning_rate, seed
+    )
+    seen, unseen = ([t for n, t in enumerate(transcripts) if (n in held) == wanted] for wanted in (False, True))
+    try:
+        claim(out, recipe)
+        _train(recipe, seen, unseen, folder, config, out, save_every)
+    except OSError as error:
+        raise JaxedgeError(f"cannot write to {out}: {error.strerror or error}") from error
+    print(f"wrote {out}")
+
+
+def _train(
+    recipe: Recipe,
+    seen: list["Transcript"],
+    unseen: list["Transcript"],
+    base: Path | None,
+    config: Path,
+    out: Path,
+    save_every: int,
+) -> None:
+    from jaxedge.chat import Tokenizer
+
+    from . import folders, starts
+    from .corpus import Renderer
+    from .run import Run
+
+    if base is None:
+        run = Run(recipe, *starts.from_nothing(out, config, seen, recipe.seed))
+    else:
+        run = Run(recipe, *starts.from_checkpoint(out, base, recipe.head_only, recipe.seed))
+    renderer = Renderer(Tokenizer.from_folder(out))
+    conversations = [renderer.forms(transcript) for transcript in seen]
+    tokens = sum(max(len(form.ids) for form in forms) for forms in conversations)
+    log.info("training on %d conversations, of %s tokens", len(seen), f"{tokens:,}")
+    run.train(conversations, out / "training" / "steps", save_every)
+    folders.write_weights(out, run.frozen.config, run.trained, base)
+    if unseen:
+        score = run.score([renderer.render(transcript, thinks=[False]) for transcript in unseen])
+        folders.write_json(out / "training" / "held_out.json", score)
+        means = f"loss {score['loss']:.3f}, and the head agrees on {score['head_agreement']:.1%}"
+        print(f"held-out replies: {means if score['tokens'] else 'none lies within --long-window'}")
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

@@ -1,0 +1,93 @@
+"""Recorded conversations, from OpenAI's message form or from the rows of MLPerf's Edge Agentic replay."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxedge.chat.messages import normalize_messages, normalize_tools
+from jaxedge.errors import JaxedgeError, RequestError
+from jaxedge.files import read_text
+
+MAX_BYTES = 2**31
+_GAP = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
+
+
+@dataclass(frozen=True)
+class Transcript:
+    messages: list[dict[str, Any]]  # in OpenAI's form
+    tools: list[dict[str, Any]]
+
+    @property
+    def replies(self) -> list[int]:
+        """The places of the assistant's messages."""
+        return [place for place, message in enumerate(self.messages) if message["role"] == "assistant"]
+
+
+def without_reasoning(message: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in message.items() if key not in ("reasoning", "reasoning_content")}
+
+
+def read_transcripts(path: Path) -> list[Transcript]:
+    """Reads JSON Lines or a JSON list. An entry is a conversation with `messages`, or a replay's row."""
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise JaxedgeError(f"{path} is larger than {MAX_BYTES // 2**30} GiB; split it")
+    transcripts: list[Transcript] = []
+    replays: dict[str, Transcript] = {}
+    for where, entry in _entries(path):
+        try:
+            _require_text(entry)
+            if isinstance(entry, dict) and "messages" in entry:
+                normalize_messages(entry["messages"])
+                transcripts.append(Transcript(entry["messages"], normalize_tools(entry.get("tools"))))
+            elif isinstance(entry, dict) and "conversation_id" in entry:
+                if (name := str(entry["conversation_id"])) not in replays:
+                    replays[name] = Transcript([], normalize_tools(entry.get("tools")))
+                    transcripts.append(replays[name])
+                replays[name].messages.extend(_row_messages(entry))
+            else:
+                raise RequestError('an entry must be an object with "messages", or a row with "conversation_id"')
+        except RequestError as error:
+            raise JaxedgeError(f"{path}, {where}: {error}") from error
+    if not transcripts:
+        raise JaxedgeError(f"{path} holds no conversation")
+    return transcripts
+
+
+def _entries(path: Path) -> Iterator[tuple[str, Any]]:
+    text, decoder, end, line = read_text(path), json.JSONDecoder(), 0, 1
+    start = 0
+    while (gap := _GAP.match(text, end)) and gap.end() < len(text):
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise JaxedgeError(f"{path}, line {line}: not valid JSON ({error})") from error
+        if isinstance(value, list):
+            yield from ((f"entry {number}", entry) for number, entry in enumerate(value, 1))
+        else:
+            yield f"line {line}", value
+
+
+def _require_text(entry: Any) -> None:
+    try:
+        json.dumps(entry, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"the text holds a lone surrogate, {error.object[error.start]!a}") from error
+
+
+def _row_messages(row: dict[str, Any]) -> list[dict[str, Any]]:
+    results = row.get("tool_results")
+    messages: list[dict[str, Any]]
+    if results is None:
+        messages = [{key: row[key] for key in ("role", "content", "reasoning_content", "tool_calls") if key in row}]
+    elif isinstance(results, list) and all(isinstance(result, dict) for result in results):
+        messages = [{"role": "tool", **result} for result in results]
+    else:
+        raise RequestError("tool_results must be a list of objects")
+    if row.get("system"):
+        messages.insert(0, {"role": "system", "content": row["system"]})
+    normalize_messages(messages)
+    return messages

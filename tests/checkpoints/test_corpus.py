@@ -1,0 +1,89 @@
+"""From files of transcripts to tokens and batches."""
+
+import collections
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+from jaxedge import JaxedgeError
+from jaxedge.chat import Tokenizer
+from jaxedge.chat.transcripts import Transcript, read_transcripts
+from jaxedge.checkpoints import corpus, vocabulary
+from tests.checkpoints.conftest import conversation
+
+CHATS = [conversation(1), conversation(2)]
+LINES = [json.dumps(chat) for chat in CHATS]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "\n".join(LINES).encode(),
+        "".join(f"\ufeff{line}\r\n\r\n" for line in LINES).encode(),
+        "\n".join(LINES).encode("utf-16"),
+        json.dumps(CHATS, indent=2).encode(),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, data):
+    (tmp_path / "chats").write_bytes(data)
+    assert read_transcripts(tmp_path / "chats") == [Transcript(**chat) for chat in CHATS]
+
+
+def test_the_replays_rows_become_conversations(tmp_path):
+    (user, call, result, _), tools = CHATS[0]["messages"], CHATS[0]["tools"]
+    rows = [user | {"system": "Be brief.", "tools": tools}, call, {"role": "tool", "tool_results": [result, result]}]
+    (tmp_path / "rows").write_text("\n".join(json.dumps(row | {"conversation_id": n}) for row in rows for n in "ab"))
+    expected = Transcript([{"role": "system", "content": "Be brief."}, user, call, result, result], tools)
+    assert read_transcripts(tmp_path / "rows") == [expected, expected]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\n", "holds no conversation"),
+        (f"{LINES[0]}\n\n{LINES[1][:50]}", "line 3: not valid JSON"),
+        (f'{LINES[0]}\n{{"text": "Hi"}}', 'line 2: an entry must be an object with "messages"'),
+        ('[{"messages": [{"role": "robot"}]}]', r"entry 1: messages\[0\].role"),
+        ('{"conversation_id": 1, "tool_results": "x"}', "tool_results must be a list"),
+        ('{"messages": [{"role": "user", "content": "\\ud800"}]}', "line 1: .*lone surrogate"),
+        ("[" * 100_000, "not valid JSON"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_file_is_refused_with_the_place(tmp_path, text, message):
+    (tmp_path / "bad").write_text(text)
+    with pytest.raises(JaxedgeError, match=message):
+        read_transcripts(tmp_path / "bad")
+
+
+def test_the_vocabulary_is_what_plain_bpe_learns():
+    words = ["".join(np.random.default_rng(n).choice(list("abc"), 1 + n % 7)) for n in range(300)]
+    spec = vocabulary.learn_tokenizer(words, 300)
+    spelt = [list(word) for word in words]
+    for merge in spec["model"]["merges"]:
+        counts = collections.Counter(pair for word in spelt for pair in itertools.pairwise(word))
+        assert counts[merge] == max(counts.values())
+        spelt = [vocabulary._merged(word, merge) for word in spelt]
+    tokenizer, text = Tokenizer(spec, {}), "abc née 日本<think>\x00"
+    assert tokenizer.size == 300 and tokenizer.decode(tokenizer.encode(text)) == text
+    assert [[tokenizer.decode([token]) for token in tokenizer.encode(word)] for word in words] == spelt
+
+
+def test_replies_are_found_with_and_without_their_reasoning(parrot):
+    forms = corpus.Renderer(parrot.tokenizer).forms(Transcript(**CHATS[0]))
+    call = "<tool_call>\n<function=run>\n<parameter=command>\nls\n</parameter>\n</function>\n</tool_call><|im_end|>"
+    assert [parrot.tokenizer.decode(form.ids[form.in_reply]) for form in forms[:2]] == [
+        f"<think>\n{thought}\n</think>\n\n{call}<think>\n\n</think>\n\nOne file.<|im_end|>" for thought in ("", "Look.")
+    ]
+
+
+def test_long_windows_read_each_conversation_in_order():
+    documents = [[corpus.Document(np.arange(size) + 100 * size, np.ones(size, bool))] for size in (9, 20)]
+    batches = list(itertools.islice(corpus.long_windows(documents, 3, 8, 99, seed=0), 4))
+    assert [batch.offset for batch in batches] == [0, 8, 16, 0]
+    targets, weights = (
+        np.concatenate([getattr(b, name) for b in batches[:3]], axis=1) for name in ("targets", "weights")
+    )
+    assert targets[weights > 0].tolist() == [*range(901, 909), *range(2001, 2020)]
