@@ -12,10 +12,10 @@ import typer
 from jaxedge.errors import JaxedgeError
 from jaxedge.files import read_json
 
-from .recipe import Recipe, claim
-
 if TYPE_CHECKING:
     from jaxedge.chat.transcripts import Transcript
+
+    from .recipe import Recipe
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +57,7 @@ def train(
     from jaxedge.loading.config import read_config_file
     from jaxedge.loading.sources import locate
 
+    from .recipe import Recipe, claim
     from .starts import BLANK
 
     folder = None if base is None else locate(base)
@@ -78,7 +79,7 @@ def train(
 
 
 def _train(
-    recipe: Recipe,
+    recipe: "Recipe",
     seen: list["Transcript"],
     unseen: list["Transcript"],
     base: Path | None,

@@ -16,6 +16,7 @@ from jaxedge.engine.runner import Runner
 from jaxedge.engine.sampling import Choice, Controls, History
 from jaxedge.model.cache import Cache
 from jaxedge.model.trunk import Weights
+from jaxedge.ops import PAGE
 from jaxedge.progress import track
 from jaxedge.speculation import lookup, mtp
 from jaxedge.speculation.mtp import Shortlist
@@ -73,17 +74,17 @@ class Speculator:
         runner, plan = self._runner, self._plan
         runner.place([], 1)
         self.begin(np.zeros(1, np.int32), history, 2**30, ignore_eos=True)
-        chain = self._drafter.draft.replace(parents=np.arange(-1, plan.nodes - 1, dtype=np.int32).clip(max=0))
+        fan = self._drafter.draft.replace(parents=np.arange(-1, plan.nodes - 1, dtype=np.int32).clip(max=0))
         drafter = self._drafter
 
         def timed(depth: int, nodes: int, head_steps: int) -> Callable[[], float]:
-            start = transfers.to_device(drafter.replace(draft=chain.replace(count=np.int32(nodes))))
+            start = transfers.to_device(drafter.replace(draft=fan.replace(count=np.int32(nodes))))
             costs = _costs(np.append(np.ones(plan.nodes), 1e9), head_steps)
             pages = range(runner.cache.page_table.size)
 
             def run() -> float:
                 nonlocal history
-                runner.place(pages[: depth // 64 + 3], depth)
+                runner.place(pages[: (depth + self.reach) // PAGE + 1], depth)
                 began = time.perf_counter()
                 report, history = self._run(controls, history, start, nodes, costs)
                 rounds.read_report(report)

@@ -103,6 +103,15 @@ def test_another_run_or_folder_is_never_overwritten(inputs, trained):
         from_nothing(inputs, inputs)
 
 
+def test_a_run_that_never_got_going_does_not_keep_its_folder(inputs, tmp_path):
+    config = json.loads((inputs / "small.json").read_text())
+    for size in (100, 200):
+        config["text_config"]["vocab_size"] = size
+        (tmp_path / "small.json").write_text(json.dumps(config))
+        with pytest.raises(JaxedgeError, match=f"vocab_size must be at least 265.* not {size}"):
+            train([inputs / "chats.jsonl"], tmp_path / "out", config=tmp_path / "small.json")
+
+
 @pytest.mark.parametrize(
     ("flags", "message"), [("--head-only", "needs --base"), ("--hold-out 5", "only 5 conversations have replies")]
 )

@@ -126,8 +126,8 @@ def test_conversations_and_side_requests_live_side_by_side_in_a_small_store(hybr
         run(generator, noise(40, 100 + turn), marks=[36])
 
 
-def test_an_edited_conversation_outlives_older_one_off_requests(model):
-    generator, text = Generator(model, plainly(ctx=CTX)), noise(900)
+def test_an_edited_conversation_outlives_older_one_off_requests(hybrid):
+    generator, text = Generator(hybrid, plainly(ctx=CTX)), noise(900)
     for turn in range(1, 7):
         run(generator, text[: 150 * turn], marks=[150 * turn - 4])
         run(generator, noise(700, turn), marks=[696])
@@ -157,6 +157,7 @@ def test_a_failed_step_fails_only_its_request(generator, cold, monkeypatch):
     monkeypatch.setattr(generator._runner, "decode", fail)
     with pytest.raises(KeyboardInterrupt):
         run(generator, noise(95))
+    monkeypatch.undo()
     assert_same_reply(run(generator, noise(95))[0], run(cold, noise(95))[0])
 
 

@@ -30,7 +30,7 @@ def test_the_store_always_gives_a_cold_runs_logits(model, cold):
 
         def start(self):
             options = {"cache_memory": 50_000, "cache_dir": Path(self.folder.name), "cache_dir_size": 400_000}
-            self.generator = Generator(model, Settings(ctx=CTX, **options))
+            self.generator = Generator(model, Settings(ctx=CTX, tree=(4, 2, 6), **options))
 
         def teardown(self):
             self.generator.close()
