@@ -50,13 +50,25 @@ class Renderer:
         ids = np.array(
             self._prompter.chat(messages, transcript.tools, False, {"preserve_thinking": True}).ids, np.int32
         )
-        windows = np.lib.stride_tricks.sliding_window_view(ids, len(self._header))
-        starts = np.flatnonzero((windows == self._header).all(axis=1)) + len(self._header)
+        starts = self._starts(ids)
         controls, in_reply = np.flatnonzero(np.isin(ids, self._controls)), np.zeros(len(ids), bool)
         for start, end in zip(starts, np.searchsorted(controls, starts), strict=True):
             if end < len(controls):  # the last header is the generation prompt's
                 in_reply[start : controls[end] + 1] = True
         return Document(ids, in_reply)
+
+    def as_served(self, transcript: Transcript) -> Document:
+        """With thinking off, where a reply's empty think block is part of its prompt."""
+        document = self.render(transcript, thinks=[False])
+        given = document.ids[self._starts(document.ids)[-1] :]
+        for start in self._starts(document.ids):
+            if np.array_equal(document.ids[start : start + len(given)], given):
+                document.in_reply[start : start + len(given)] = False
+        return document
+
+    def _starts(self, ids: Int32[np.ndarray, " n"]) -> np.ndarray:
+        windows = np.lib.stride_tricks.sliding_window_view(ids, len(self._header))
+        return np.flatnonzero((windows == self._header).all(axis=1)) + len(self._header)
 
     def forms(self, transcript: Transcript) -> list[Document]:
         """With its reasoning and without. A client sends back old reasoning even with thinking off, so mixed too."""

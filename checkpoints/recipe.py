@@ -1,13 +1,15 @@
 """What decides a training run's result. It is kept beside the run's checkpoints, so that only the same run resumes."""
 
+import contextlib
 import dataclasses
+import fcntl
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from jaxedge.errors import JaxedgeError
 from jaxedge.files import read_json
-from jaxedge.loading.sources import SMALL_FILES
 
 VERSION = 1  # of the training folder's format
 
@@ -28,20 +30,34 @@ class Recipe:
     seed: int
 
 
-def claim(out: Path, recipe: Recipe) -> None:
-    """Makes `out` this run's folder, unless it holds anything else."""
+@contextlib.contextmanager
+def claim(out: Path, recipe: Recipe) -> Iterator[None]:
+    """Holds `out` for this run, unless it has anything else in it. A run that saved no step leaves no claim."""
     path, wanted = out / "training" / "recipe.json", {"version": VERSION, **dataclasses.asdict(recipe)}
-    if path.exists() and not any(out.glob("training/steps/[0-9]*/")) and not any(out.glob("*.safetensors")):
-        for file in (file for pattern in SMALL_FILES for file in out.glob(pattern)):  # of a run that never got going
-            file.unlink()
-    elif path.exists():
-        found = read_json(path)
-        if found.get("version") != VERSION:
-            raise JaxedgeError(f"{path} has format version {found.get('version')}, and this jaxedge reads {VERSION}")
-        if changed := [f"{name} was {found.get(name)}" for name in wanted if found.get(name) != wanted[name]]:
-            raise JaxedgeError(f"{out} holds another run ({', '.join(changed)}); repeat its command or change --out")
-        return
-    elif out.exists() and (not out.is_dir() or any(out.iterdir())):
+    resumes = path.exists() and any(out.glob("training/steps/[0-9]*/"))
+    own = {path.parent} if path.exists() else set()
+    if not resumes and out.exists() and (not out.is_dir() or set(out.iterdir()) - own):
         raise JaxedgeError(f"{out} exists and is not a training run's folder; name a new or empty one")
+    if resumes:
+        _require_same(read_json(path), wanted, out)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(wanted, indent=2) + "\n")
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise JaxedgeError(f"another process is training into {out}") from None
+        if not resumes:
+            path.write_text(json.dumps(wanted, indent=2) + "\n")
+        yield
+
+
+def _require_same(found: dict, wanted: dict, out: Path) -> None:
+    if found.get("version") != VERSION:
+        raise JaxedgeError(f"the run in {out} has format version {found.get('version')}, not {VERSION}")
+    changed = [
+        f"its {name} differs" if name in ("data", "config") else f"--{name.replace('_', '-')} was {found.get(name)}"
+        for name in wanted
+        if found.get(name) != wanted[name]
+    ]
+    if changed:
+        raise JaxedgeError(f"{out} holds another run ({', '.join(changed)}); repeat its command or change --out")

@@ -95,12 +95,16 @@ class _Meter:
     steps: int
     tokens: int  # in a step
     recent: list[Losses] = dataclasses.field(default_factory=list)
-    since: float = dataclasses.field(default_factory=time.monotonic)
+    since: float | None = None
 
     def add(self, step: int, losses: Losses) -> None:
         self.recent.append(jax.device_get(losses))
         if not np.isfinite(self.recent[-1]).all():
             raise JaxedgeError(f"the loss is not finite at step {step}; try a lower --learning-rate")
+        if self.since is None:  # the first step compiles, which says nothing of the pace
+            self.since = time.monotonic()
+            log.info("step %d of %d: loss %.3f", step, self.steps, self.recent[0].trunk / self.recent.pop().weight)
+            return
         if (seconds := time.monotonic() - self.since) < LOG_SECONDS and step < self.steps:
             return
         weight, trunk, head, agreement = np.sum(self.recent, axis=0)

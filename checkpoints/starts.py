@@ -15,26 +15,29 @@ from jaxedge.errors import JaxedgeError
 from jaxedge.files import read_json, read_text
 from jaxedge.loading import load, plan
 from jaxedge.loading.config import read_config
-from jaxedge.memory import available_bytes, format_size
+from jaxedge.memory import available_bytes, format_size, tree_bytes
+from jaxedge.model.cache import allocate
 from jaxedge.model.config import Config
 from jaxedge.model.trunk import Weights, init_weights
 from jaxedge.quant import Weight
 
 from .folders import copy_small_files, write_json
 from .learning import Params
+from .recipe import Recipe
 from .vocabulary import learn_tokenizer
 
 log = logging.getLogger(__name__)
 
 BLANK = Path(__file__).with_name("blank")
 BYTES_TO_TRAIN = 20  # a parameter, its gradient, its update and two moments, in float32
+BYTES_FOR_A_LOGIT = 24  # the trunk's and the head's, their log-softmax and their gradients
+CACHE_COPIES = 2  # a checkpoint is written from a second one
 
 
 def from_nothing(out: Path, config_file: Path, transcripts: Sequence[Transcript], seed: int) -> tuple[Params, Weights]:
     """Also writes the new model's config, template and tokenizer."""
     _write_config(out, config_file)
     config = read_config(out)
-    _check_fits(config, head_only=False)
     shutil.copyfile(BLANK / "chat_template.jinja", out / "chat_template.jinja")
     template = ChatTemplate(read_text(out / "chat_template.jinja"), {})
     log.info("learning a vocabulary of %d tokens", config.vocab_size)
@@ -51,7 +54,6 @@ def from_nothing(out: Path, config_file: Path, transcripts: Sequence[Transcript]
 
 def from_checkpoint(out: Path, base: Path, head_only: bool, seed: int) -> tuple[Params, Weights]:
     """A model without an MTP head gets a new one."""
-    _check_fits(dataclasses.replace(read_config(base), mtp=True), head_only)
     copy_small_files(base, out)
     _write_config(out, base / "config.json")
     # A frozen trunk runs on the kernels. Gradients go through the twins whatever the back end.
@@ -73,11 +75,19 @@ def _write_config(out: Path, source: Path, **changes: int) -> None:
     write_json(out / "config.json", config)
 
 
-def _check_fits(config: Config, head_only: bool) -> None:
-    needed = sum(
-        parameter.size * (2 if head_only and parameter.path[0] != "mtp" else BYTES_TO_TRAIN)
+def check_fits(config: Config, recipe: Recipe) -> None:
+    """Counts the long steps' cache too, so that a run cannot fail for it hours in."""
+    config = dataclasses.replace(config, mtp=True)
+    weights = sum(
+        parameter.size * (2 if recipe.head_only and parameter.path[0] != "mtp" else BYTES_TO_TRAIN)
         for parameter in plan.parameters(config)
     )
-    if needed > (available := available_bytes()):
-        advice = "" if head_only else "; try a smaller model, or --base with --head-only"
-        raise JaxedgeError(f"training needs over {format_size(needed)}, and {format_size(available)} is free{advice}")
+    capacity = recipe.long_window if recipe.long_steps or recipe.hold_out else recipe.window
+    cache = CACHE_COPIES * tree_bytes(jax.eval_shape(lambda: allocate(config, capacity, slots=recipe.batch)))
+    logits = BYTES_FOR_A_LOGIT * recipe.batch * recipe.window * config.vocab_size
+    if weights + cache + logits > (available := available_bytes()):
+        raise JaxedgeError(
+            f"training needs {format_size(weights)} for the weights (less with --head-only), {format_size(cache)} for "
+            f"the cache (--batch, --long-window) and {format_size(logits)} for the logits (--batch, --window), "
+            f"but {format_size(available)} is free"
+        )

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import logging
+import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+USUAL_LONG_WINDOW = 32768
+
 
 def train(
     data: Annotated[list[Path], typer.Argument(help="JSON Lines of conversations, or of the MLPerf replay's rows.")],
@@ -31,7 +34,9 @@ def train(
     long_steps: Annotated[int, typer.Option(min=0, help="Steps after those, reading whole conversations.")] = 170,
     batch: Annotated[int, typer.Option(min=1, max=1024, help="Windows in a step.")] = 4,
     window: Annotated[int, typer.Option(min=2, max=8192, help="Tokens of each in a step.")] = 512,
-    long_window: Annotated[int, typer.Option(min=2, max=2**20, help="Tokens read of a whole conversation.")] = 32768,
+    long_window: Annotated[
+        int | None, typer.Option(min=2, help="Tokens read of a whole conversation; up to 32768 by default.")
+    ] = None,
     learning_rate: Annotated[
         float | None,
         typer.Option(min=0, max=1, help="By default 3e-3; 1e-3 with --head-only, or else 1e-4 with --base."),
@@ -58,11 +63,15 @@ def train(
     from jaxedge.loading.sources import locate
 
     from .recipe import Recipe, claim
-    from .starts import BLANK
+    from .starts import BLANK, check_fits
 
     folder = None if base is None else locate(base)
     config = config or (folder or BLANK) / "config.json"
-    read_config_file(config)
+    shape = read_config_file(config)
+    if long_window is None:
+        long_window = min(USUAL_LONG_WINDOW, shape.max_positions)
+    if max(window, long_window) > shape.max_positions:
+        raise JaxedgeError(f"--window and --long-window must be within the model's {shape.max_positions} positions")
     if learning_rate is None:
         learning_rate = 3e-3 if base is None else 1e-3 if head_only else 1e-4
     digests = _digest([dataclasses.asdict(transcript) for transcript in transcripts]), _digest(read_json(config))
@@ -70,9 +79,13 @@ def train(
         *digests, base, head_only, hold_out, steps, long_steps, batch, window, long_window, learning_rate, seed
     )
     seen, unseen = ([t for n, t in enumerate(transcripts) if (n in held) == wanted] for wanted in (False, True))
+    check_fits(shape, recipe)
     try:
-        claim(out, recipe)
-        _train(recipe, seen, unseen, folder, config, out, save_every)
+        with claim(out, recipe):
+            _train(recipe, seen, unseen, folder, config, out, save_every)
+    except KeyboardInterrupt:
+        log.warning("stopped; the same command resumes from the last checkpoint in %s", out / "training" / "steps")
+        raise
     except OSError as error:
         raise JaxedgeError(f"cannot write to {out}: {error.strerror or error}") from error
     print(f"wrote {out}")
@@ -93,20 +106,24 @@ def _train(
     from .corpus import Renderer
     from .run import Run
 
+    small_files = out / "training" / "model"  # they join the weights at the end
+    shutil.rmtree(small_files, ignore_errors=True)
+    small_files.mkdir()
     if base is None:
-        run = Run(recipe, *starts.from_nothing(out, config, seen, recipe.seed))
+        run = Run(recipe, *starts.from_nothing(small_files, config, seen, recipe.seed))
     else:
-        run = Run(recipe, *starts.from_checkpoint(out, base, recipe.head_only, recipe.seed))
-    renderer = Renderer(Tokenizer.from_folder(out))
+        run = Run(recipe, *starts.from_checkpoint(small_files, base, recipe.head_only, recipe.seed))
+    renderer = Renderer(Tokenizer.from_folder(small_files))
     conversations = [renderer.forms(transcript) for transcript in seen]
     tokens = sum(max(len(form.ids) for form in forms) for forms in conversations)
     log.info("training on %d conversations, of %s tokens", len(seen), f"{tokens:,}")
     run.train(conversations, out / "training" / "steps", save_every)
+    folders.copy_small_files(small_files, out)
     folders.write_weights(out, run.frozen.config, run.trained, base)
     if unseen:
-        score = run.score([renderer.render(transcript, thinks=[False]) for transcript in unseen])
+        score = run.score([renderer.as_served(transcript) for transcript in unseen])
         folders.write_json(out / "training" / "held_out.json", score)
-        means = f"loss {score['loss']:.3f}, and the head agrees on {score['head_agreement']:.1%}"
+        means = "{tokens:,} tokens, loss {loss:.3f}, and the head agrees on {head_agreement:.1%}".format(**score)
         print(f"held-out replies: {means if score['tokens'] else 'none lies within --long-window'}")
 
 

@@ -154,7 +154,8 @@ def _print_table(work: str, outcomes: dict[str, list[Outcome]], plain: Engine, q
         pairs = zip(queries, outcomes["off"], each, strict=True)
         gaps = [_gap(plain, query, off.ids, own.ids) for query, off, own in pairs if off.ids != own.ids]
         figures = f"{per_pass:.2f} | {speed:.1f} | {speed / totals(outcomes['off'])[1]:.2f}"
-        print(f"| {name} | {figures} | {len(gaps)} | {f'{max(gaps):.4f}' if gaps else ''} |", flush=True)
+        widest = f"{max(gaps):.4f}" if gaps and not queries[0].sampling.temperature else ""
+        print(f"| {name} | {figures} | {len(gaps)} | {widest} |", flush=True)
 
 
 def _gap(plain: Engine, query: Query, ours: list[int], theirs: list[int]) -> float:

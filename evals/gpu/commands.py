@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import typer
 
 from jaxedge.errors import JaxedgeError
+from jaxedge.flags import EngineFlags
 from pallas_kernels.chips import CHIPS
 
 
@@ -17,15 +18,19 @@ def gpu_compile(
     target: Annotated[Literal["h100", "thor", "spark"], typer.Option(help="The GPU to compile for.")],
     quantize: Annotated[Literal["nvfp4", "fp8"], typer.Option(help="The weights' format.")] = "nvfp4",
     kv_cache: Annotated[Literal["fp8", "bfloat16"], typer.Option(help="How KV is stored.")] = "fp8",
-    ctx: Annotated[int, typer.Option(min=1, help="Context length.")] = 32768,
+    ctx: Annotated[int, typer.Option(min=2, help="Context length.")] = 32768,
     activations: Annotated[
         Literal["both", "16", "fp8", "nvfp4"], typer.Option(help="both is 16 and then the weights' own format.")
     ] = "both",
+    speculate: Annotated[Literal["auto", "mtp", "lookup"], typer.Option(help="Who drafts in a round.")] = "auto",
+    tree: Annotated[str | None, typer.Option(help="A fixed tree, such as 8,2,16.", metavar="STEPS,TOPK,NODES")] = None,
+    draft_vocab: Annotated[int | None, typer.Option(help="Tokens that the MTP head drafts among; 0 is all.")] = None,
     layers: Annotated[int | None, typer.Option(min=1, help="Compile only the model's first layers.")] = None,
     program: Annotated[list[str] | None, typer.Option(help="Compile only this program; may be repeated.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Compile the engine's programs for a GPU, without one. Fails on a fallback, a spill or a copy of the cache."""
+    settings = EngineFlags(ctx=ctx, speculate=speculate, tree=tree, draft_vocab=draft_vocab).settings()
     os.environ["JAX_PLATFORMS"] = "cpu"  # a GPU that is present plays no part
     from jaxedge.loading.config import read_config
     from jaxedge.loading.sources import locate
@@ -41,7 +46,7 @@ def gpu_compile(
     config = dataclasses.replace(config, layer_types=config.layer_types[:layers], kv_cache=kv_cache)
     roundings: tuple[Activations, ...] = ("16", quantize) if activations == "both" else (activations,)
     configs = [dataclasses.replace(config, activations=rounding) for rounding in roundings]
-    report = compiling.compile_model(CHIPS[target], configs, quantize, ctx, program)
+    report = compiling.compile_model(CHIPS[target], configs, quantize, settings, program)
     print(json.dumps(dataclasses.asdict(report)) if as_json else report.tables())
     if faults := report.faults():
         raise JaxedgeError("; ".join(faults))
@@ -62,6 +67,8 @@ def gpu_check(
     print(f"wrote {out}")
     if failed := [name for name, result in results.items() if "error" in result]:
         raise JaxedgeError(f"{len(failed)} of {len(results)} steps failed: {', '.join(failed)}")
+    if unchecked := [name for name, result in results.items() if name.startswith("check") and "skipped" in result]:
+        raise JaxedgeError(f"the time ran out before {', '.join(unchecked)}")
 
 
 def _steps(results: dict, toy: bool, prefixes: tuple[str, ...]) -> dict:

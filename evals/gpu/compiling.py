@@ -96,16 +96,17 @@ class Report:
 
 
 def compile_model(
-    chip: Chip, configs: Sequence[Config], quantize: Quantize, ctx: int, only: Sequence[str] | None
+    chip: Chip, configs: Sequence[Config], quantize: Quantize, settings: Settings, only: Sequence[str] | None
 ) -> Report:
     """A process can compile for one chip only."""
-    device, compiled = absent_device(chip), {}
+    device, compiled, ctx = absent_device(chip), {}, settings.ctx
+    assert ctx is not None
     with _kernel_reports() as kernels:
         for config in configs:
             config = dataclasses.replace(config, backend=KernelsOnly("gpu", chip.name, layout="gpu"))
-            weights, cache = _shapes(config, quantize, ctx)
-            plan = Plan.of(Settings(), config)
+            plan = Plan.of(settings, config)
             assert plan is not None
+            weights, cache = _shapes(dataclasses.replace(config, mtp=plan.head), quantize, ctx)
             steps = programs(weights, cache) | speculator.programs(weights, cache, plan) | tree_programs(weights, cache)
             # The engine decodes token by token only with speculation off, and then it drops the head.
             steps["decode"] = programs(*_shapes(dataclasses.replace(config, mtp=False), quantize, ctx))["decode"]

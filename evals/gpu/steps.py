@@ -59,6 +59,7 @@ def steps(results: dict[str, Result], toy: bool) -> dict[str, Callable[[], Resul
             table[f"matmul {storage}, activations {rounding}, rows {rows}"] = step(
                 bench.matmul, first, rows, storage, rounding, with_bfloat16=False
             )
+    table["model mlperf round"] = step(bench.model, "mlperf_round", "16")
     table["sweep attention"] = bench.sweep_attention
     table["model on the twins, decode"] = step(bench.model, "decode", "16", twins=True)
     table |= {
@@ -101,11 +102,11 @@ class Bench:
     def model(self, name: str, activations: Activations, twins: bool = False) -> Result:
         backend = Backend(layout="gpu") if twins else self.backend
         config = dataclasses.replace(self.sizes.config, backend=backend, activations=activations, kv_cache="fp8")
-        config = dataclasses.replace(config, mtp=name in ("prefill", "round"))
+        config = dataclasses.replace(config, mtp=name not in ("decode", "tree"))
         result: Result = getattr(TimedModel(config, self.sizes), name)()
         if name == "decode":
             result |= self._rate(result["bytes"], result["ms"] / 1e3)
-        if name in ("tree", "round") and "ms" in self.results.get("model decode", {}):
+        if name.endswith(("tree", "round")) and "ms" in self.results.get("model decode", {}):
             result["over_decode"] = result["ms"] / self.results["model decode"]["ms"]
         return result | {"disabled": sorted(backend.disabled)}
 

@@ -3,8 +3,10 @@
 A faulty kernel can hang, kill its process, or spoil the GPU's context for every later call.
 """
 
+import itertools
 import json
 import multiprocessing
+import os
 import time
 import traceback
 from collections.abc import Callable, Mapping
@@ -25,9 +27,12 @@ def supervise(make_steps: MakeSteps, arguments: tuple[Any, ...], out: Path, seco
     """Each step's result, which has "error" if it failed and "skipped" if the time ran out."""
     deadline, context = time.monotonic() + seconds, multiprocessing.get_context("spawn")
     results: dict[str, Result] = {}
-    _write(out, results)
+    if not os.access(out.parent, os.W_OK) or out.is_dir():
+        raise JaxedgeError(f"cannot write {out}")
 
     def record(name: str, result: Result) -> None:
+        if not results and out.is_file():  # time on a GPU is dear, so its results are never overwritten
+            out.rename(next(path for n in itertools.count(1) if not (path := out.with_suffix(f".{n}.json")).exists()))
         results[name] = result
         _write(out, results)
         print(f"{name}: {json.dumps({key: value for key, value in result.items() if key != 'traceback'})}", flush=True)

@@ -58,10 +58,10 @@ class TimedModel:
 
         return self._at_two_depths(step)
 
-    def round(self) -> Result:
+    def round(self, **drafting: Any) -> Result:
         """Verifies a full tree, commits, and drafts the next with lookup and half as many steps of the head."""
         nodes = self.sizes.nodes
-        plan = Plan.of(Settings(tree=(nodes // 2, 2, nodes)), self.weights.config)
+        plan = Plan.of(Settings(tree=(nodes // 2, 2, nodes), **drafting), self.weights.config)
         assert plan is not None
         steps = speculator.programs(self.weights, self.cache, plan)
         *_, controls, history, _, guide, costs, _ = steps[f"round {nodes}"][1]
@@ -78,6 +78,9 @@ class TimedModel:
             return report, cache
 
         return self._at_two_depths(step) | {"nodes": int(drafter.draft.count)}
+
+    def mlperf_round(self) -> Result:
+        return self.round(speculate="mtp", draft_vocab=0)
 
     def _at_two_depths(self, step: Callable[[Cache], tuple[Any, Cache]]) -> Result:
         def advance(lengths: Array, state: tuple[Any, Cache]) -> tuple[Any, Cache]:

@@ -115,13 +115,12 @@ def sample(
     def draw() -> Array:
         best, ids = top_k(scores, CANDIDATES)
         key = jax.random.fold_in(jax.random.wrap_key_data(controls.seed, impl="threefry2x32"), history.length)
-        uniform = jax.random.uniform(key, dtype=jnp.float32)
         weights = jnp.exp((best - best[0]) / controls.temperature)
         return lax.cond(
             controls.top_k <= len(best),
-            lambda: ids[_draw_among_best(weights, controls, uniform)],
+            lambda: ids[_race(_filter_best(weights, controls), ids, key)],
             lambda: _draw_among_all(
-                jnp.exp((scores - best[0]) / controls.temperature), weights, controls, uniform, matters
+                jnp.exp((scores - best[0]) / controls.temperature), weights, controls, key, matters
             ),
         )
 
@@ -159,16 +158,16 @@ def _penalise(logits: Float32[Array, " V"], controls: Controls, counts: Int32[Ar
     return logits - controls.frequency_penalty * counts - controls.presence_penalty * (counts > 0)
 
 
-def _draw_among_best(best: Float32[Array, " k"], controls: Controls, uniform: Array) -> Int32[Array, ""]:
+def _filter_best(best: Float32[Array, " k"], controls: Controls) -> Float32[Array, " k"]:
     """`best` holds weights in falling order, the first being 1."""
     rank = jnp.arange(len(best))
     best = jnp.where(rank < controls.top_k, best, 0.0)
     in_nucleus = (jnp.cumsum(best) - best < controls.top_p * best.sum()) | (rank == 0)
-    return _invert(jnp.where(in_nucleus & (best >= controls.min_p), best, 0.0), uniform)[0]
+    return jnp.where(in_nucleus & (best >= controls.min_p), best, 0.0)
 
 
 def _draw_among_all(
-    weights: Float32[Array, " V"], best: Float32[Array, " k"], controls: Controls, uniform: Array, matters: Array | bool
+    weights: Float32[Array, " V"], best: Float32[Array, " k"], controls: Controls, key: Array, matters: Array | bool
 ) -> Int32[Array, ""]:
     """Each filter is a floor on the weight, so tokens that tie at a floor are all kept."""
     zero = jnp.float32(0)
@@ -183,8 +182,8 @@ def _draw_among_all(
 
     floor = jnp.maximum(floor, lax.cond(controls.top_p < 1, nucleus, lambda: zero))
     groups = _in_groups(jnp.where(weights >= jnp.maximum(floor, controls.min_p), weights, 0.0), 0.0)
-    group, remainder = _invert(groups.sum(axis=1), uniform)
-    return group * GROUP + _invert(groups[group], remainder)[0]
+    group = _race(groups.sum(axis=1), GROUP + jnp.arange(len(groups), dtype=jnp.int32), key)
+    return group * GROUP + _race(groups[group], jnp.arange(GROUP, dtype=jnp.int32), key)
 
 
 def _floor(
@@ -200,11 +199,11 @@ def _floor(
     return lax.bitcast_convert_type(lax.fori_loop(0, jnp.where(needed, 30, 0), refine, jnp.int32(0)), jnp.float32)
 
 
-def _invert(weights: Float32[Array, " n"], uniform: Array) -> tuple[Int32[Array, ""], Float32[Array, ""]]:
-    """The entry in which a share of the total falls, and how far into it. An entry of weight 0 is never chosen."""
-    ends = jnp.cumsum(weights)
-    starts, target = ends - weights, uniform * ends[-1]
-    places = jnp.arange(len(weights), dtype=jnp.int32)
-    first = jnp.argmax(weights > 0).astype(jnp.int32)
-    index = jnp.where((weights > 0) & (starts <= target), places, first).max()
-    return index, (target - starts[index]) / weights[index]
+def _race(weights: Float32[Array, " n"], names: Int32[Array, " n"], key: Array) -> Int32[Array, ""]:
+    """Draws an entry by its weight: each has an exponential wait, fixed by its name, and the first to arrive wins.
+
+    Rounding can change the winner only in a close race. With one draw along a running sum, it often would.
+    """
+    bits = jax.random.key_data(jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, names))[:, 0]
+    waits = -jnp.log1p(-(bits.astype(jnp.float32) + 0.5) / 2.0**32)
+    return jnp.where(weights > 0, weights / waits, -1.0).argmax().astype(jnp.int32)

@@ -59,8 +59,9 @@ class Transcriber:
         events = self._counted(self._parser.feed(held) + self._parser.finish(cut_off))
         if reason == "stop" and 0 < self._calls_ended == self._calls_started:
             reason = "tool_calls"
-        # A stop string may end the reply in the middle of a pass's tokens.
-        timings = dataclasses.replace(step.timings, predicted_n=self._tokens)
+        # A stop string may end the reply in the middle of a pass's tokens, the last of which was no draft.
+        kept = step.timings.draft_n_accepted - max(step.timings.predicted_n - self._tokens - 1, 0)
+        timings = dataclasses.replace(step.timings, predicted_n=self._tokens, draft_n_accepted=kept)
         usage = Usage(self._prompt_tokens, step.timings.cache_n, self._tokens)
         return [*events, Done(reason, self._stops.matched, usage, timings)]
 

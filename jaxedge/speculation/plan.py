@@ -24,9 +24,9 @@ class Plan:
     def of(cls, settings: Settings, config: Config) -> "Plan | None":
         if settings.speculate == "off":
             return None
-        if not config.mtp and (settings.speculate == "mtp" or settings.draft_vocab is not None):
-            option = "--speculate mtp" if settings.speculate == "mtp" else "--draft-vocab"
-            raise JaxedgeError(f"{option} needs an MTP head, and this model has none; lookup needs no head")
+        if not config.mtp and (settings.speculate == "mtp" or settings.draft_vocab):
+            option = "--speculate mtp, which --preset mlperf sets," if settings.speculate == "mtp" else "--draft-vocab"
+            raise JaxedgeError(f"{option} needs an MTP head, and this model has none; --speculate lookup needs none")
         head = config.mtp and settings.speculate != "lookup"
         vocab = settings.draft_vocab
         if vocab is None:

@@ -1,5 +1,6 @@
 """`jaxedge train`, at a size that takes seconds."""
 
+import fcntl
 import json
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ import safetensors.numpy
 import jaxedge
 from jaxedge import Engine, JaxedgeError, Settings
 from jaxedge.chat.transcripts import Transcript
-from jaxedge.checkpoints import corpus, folders, run
+from jaxedge.checkpoints import corpus, folders, run, starts
 from jaxedge.checkpoints.train import train
 from tests.checkpoints.conftest import conversation
 from tests.conftest import DATA
@@ -55,7 +56,8 @@ def test_a_new_model_and_its_head_learn_the_replies(trained):
 
 def test_the_held_out_loss_is_the_served_models(trained):
     model = jaxedge.load(trained, exact=True)
-    document = corpus.Renderer(model.tokenizer).render(Transcript(**conversation(4)), thinks=[False])
+    document = corpus.Renderer(model.tokenizer).as_served(Transcript(**conversation(4)))
+    assert model.tokenizer.decode(document.ids[document.in_reply]).startswith("<tool_call>")
     logits, _ = jaxedge.forward(model.weights, jaxedge.new_cache(model.config, 256), document.ids[:-1])
     losses = -np.take_along_axis(np.asarray(jax.nn.log_softmax(logits)), document.ids[1:, None], axis=1)[:, 0]
     score = json.loads((trained / "training/held_out.json").read_text())
@@ -97,10 +99,19 @@ def test_a_whole_model_trains_on_from_its_checkpoint(inputs, trained, tmp_path):
 
 
 def test_another_run_or_folder_is_never_overwritten(inputs, trained):
-    with pytest.raises(JaxedgeError, match=r"another run \(steps was 150"):
+    with pytest.raises(JaxedgeError, match=r"another run \(--steps was 150"):
         from_nothing(inputs, trained, steps=151)
     with pytest.raises(JaxedgeError, match="not a training run's folder"):
         from_nothing(inputs, inputs)
+    with (trained / "training/recipe.json").open() as file, pytest.raises(JaxedgeError, match="another process"):
+        fcntl.flock(file, fcntl.LOCK_EX)
+        from_nothing(inputs, trained)
+
+
+def test_a_cache_too_large_for_the_memory_is_refused_before_the_first_step(inputs, tmp_path, monkeypatch):
+    monkeypatch.setattr(starts, "available_bytes", lambda: 2**23)
+    with pytest.raises(JaxedgeError, match=r"32.0 MiB for the cache \(--batch, --long-window"):
+        from_nothing(inputs, tmp_path, long_window=65536, batch=4)
 
 
 def test_a_run_that_never_got_going_does_not_keep_its_folder(inputs, tmp_path):

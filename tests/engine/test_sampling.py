@@ -16,15 +16,15 @@ PROMPT, REPLY = RANKED[[0, 3]], RANKED[[1, 1, 2, -1]]
 
 
 @jax.jit
-def draw(controls, history):
-    return jax.lax.map(
-        lambda n: sampling.sample(jnp.array(LOGITS), controls, history.replace(length=n)), jnp.arange(DRAWS)
-    )
+def draw(logits, controls, history):
+    return jax.lax.map(lambda n: sampling.sample(logits, controls, history.replace(length=n)), jnp.arange(DRAWS))
 
 
-def choices(settings, logprobs=False):
+def choices(settings, logprobs=False, logits=LOGITS):
     controls, history = sampling.start(settings, PROMPT, V, REAL, logprobs)
-    return jax.device_get(draw(controls, history.replace(counts=np.bincount(REPLY, minlength=V).astype(np.int32))))
+    return jax.device_get(
+        draw(logits, controls, history.replace(counts=np.bincount(REPLY, minlength=V).astype(np.int32)))
+    )
 
 
 def probabilities(s):
@@ -83,6 +83,13 @@ def test_a_seed_repeats_and_no_seed_does_not():
     )
     assert first == again != other != high
     assert len(set(map(tuple, unseeded))) == 4
+
+
+@pytest.mark.parametrize("top_k", [0, 50])
+def test_rounding_seldom_changes_a_draw(top_k):
+    rounded = LOGITS + np.random.default_rng(1).normal(0, 0.01, V).astype(np.float32)
+    first, second = (choices(Sampling(top_k=top_k, seed=0), logits=logits).token for logits in (LOGITS, rounded))
+    assert (first != second).mean() < 0.02
 
 
 def test_top_k_breaks_ties_like_a_full_search():

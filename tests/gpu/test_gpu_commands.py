@@ -10,13 +10,14 @@ from pathlib import Path
 
 import pytest
 
+from evals.gpu.commands import gpu_check
 from evals.gpu.compiling import count_copies
 from evals.gpu.sizes import QWEN_27B
 from evals.gpu.supervisor import supervise
+from jaxedge import JaxedgeError
 from jaxedge.loading.config import read_config
 
 ROOT = Path(__file__).parents[2]
-ABSENT = ("pydantic", "msgspec", "gguf")  # from a bare GPU machine
 
 needs_plugin = pytest.mark.skipif(
     not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the gpu-compile extra"
@@ -28,15 +29,14 @@ def evals(*arguments, **environment):
     return subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, timeout=900)
 
 
+@pytest.mark.slow
 def test_gpu_check_at_toy_size(tmp_path):
-    for name in ABSENT:
-        (tmp_path / f"{name}.py").write_text("raise ImportError")
     # Every check, and one step of each other kind. The rest call the same code with other sizes.
     kinds = ["device", "check", "bandwidth", "model decode", "model prefill", "model tree", "model round"]
     kinds += ["matmul down, rows 1"]
     kinds += ["attention step", "delta rule step", "delta commit step", "sweep down, rows 4", "sweep attention"]
     options = ["--toy", "--seconds=850", *(f"--only={kind}" for kind in kinds)]
-    done = evals("gpu-check", "--out", tmp_path / "out.json", *options, PYTHONPATH=str(tmp_path))
+    done = evals("gpu-check", "--out", tmp_path / "out.json", *options)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "RACE DETECTED" not in done.stdout
     results = json.loads((tmp_path / "out.json").read_text())
@@ -50,7 +50,9 @@ def test_gpu_check_at_toy_size(tmp_path):
 
 
 def test_gpu_check_without_a_gpu_says_so(tmp_path):
+    (tmp_path / "out.json").write_text("earlier results")
     done = evals("gpu-check", "--out", tmp_path / "out.json", JAX_PLATFORMS="cpu")
+    assert (tmp_path / "out.json").read_text() == "earlier results"
     assert done.returncode == 1 and "no GPU kernels for JAX's device" in done.stderr
 
 
@@ -66,13 +68,21 @@ def unruly_steps(results):
 
 def test_the_supervisor_carries_on_past_failures(tmp_path, monkeypatch):
     monkeypatch.setattr("evals.gpu.supervisor.STEP_SHARE", 0.01)
+    (tmp_path / "out.json").write_text("earlier results")
     results = supervise(unruly_steps, (), tmp_path / "out.json", 100)
+    assert (tmp_path / "out.1.json").read_text() == "earlier results"
     assert json.loads((tmp_path / "out.json").read_text()) == results
     assert "ZeroDivisionError" in results["raises"]["error"]
     assert results["dies"]["error"] == "the worker died"
     assert results["counts"]["earlier"] == 2
     assert "no answer" in results["hangs"]["error"]
     assert "error" not in results["last"]
+
+
+def test_checks_that_never_ran_are_a_failure(tmp_path, monkeypatch):
+    monkeypatch.setattr("evals.gpu.supervisor.supervise", lambda *_: {"check attention": {"skipped": "no time"}})
+    with pytest.raises(JaxedgeError, match="the time ran out before check attention"):
+        gpu_check(tmp_path / "out.json")
 
 
 def test_copies_of_the_cache_are_recognized():

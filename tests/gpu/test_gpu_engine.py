@@ -24,6 +24,7 @@ from tests.speculation.conftest import CASES
 from .reference import error, interpreted
 
 
+@pytest.mark.slow
 def test_a_tiny_model_generates_and_speculates_through_the_kernels(parrot_path):
     def generate(backend):
         model = jaxedge.load(parrot_path, "nvfp4", kv_cache="fp8", activations="16", backend=backend)

@@ -155,7 +155,7 @@ def test_decoding_is_greedy_unless_something_asks_for_sampling(folder, file, ask
 def test_a_model_too_large_says_what_would_fit(parrot_path, monkeypatch):
     monkeypatch.setattr(plan, "available_bytes", lambda: 2**20)
     with pytest.raises(
-        CheckpointError, match=r"too large .* 1.0 MiB is available; with --quantize nvfp4 they take 0.6"
+        CheckpointError, match=r"too large .* 1.0 MiB is available; with --quantize nvfp4 they take 0.8"
     ):
         jaxedge.load(parrot_path)
 
@@ -185,8 +185,12 @@ def test_the_real_27b_passes_the_checks_without_allocating(shared):
     tensors = [Tensor(name, dtype, tuple(json.loads(shape))) for name, dtype, shape in rows]
     config, before = read_config(shared / "data/qwen/Qwen3.6-27B"), tree_bytes(jax.live_arrays())
     matched = plan.match_tensors(config, tensors, "the 27B")
-    assert (len(tensors), len(matched), sum(np.prod(p.shape) for p in matched)) == (1199, 851, 26_895_998_464)
-    packed = sum(tree_bytes(p.stored(config, "nvfp4")) for p in matched if p.path != ("embed_tokens",))
+    assert (len(tensors), len(matched), sum(np.prod(p.shape) for p in matched)) == (
+        1199,
+        851 + 15,
+        26_895_998_464 + 424_699_392,
+    )
+    packed = sum(tree_bytes(p.stored(config, "nvfp4")) for p in matched if p.path[0] not in ("embed_tokens", "mtp"))
     assert packed == pytest.approx(14.4e9, rel=0.005)
     assert tree_bytes(jax.live_arrays()) - before < 2**20
     defaults = Sampling(temperature=1.0, top_k=20, top_p=0.95)
@@ -206,6 +210,7 @@ def test_the_other_real_configs(shared):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_peak_memory_with_a_tensor_larger_than_the_allowance(folder):
     edit_config(folder, vocab_size=2**22, tie_word_embeddings=True)  # 1 GiB in bfloat16
     embedding = {"model.language_model.embed_tokens.weight": np.zeros((2**22, 128), ml_dtypes.bfloat16)}

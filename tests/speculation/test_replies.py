@@ -13,6 +13,7 @@ from jaxedge import Engine, JaxedgeError, Sampling, Settings
 from jaxedge.engine.generator import Generator
 from jaxedge.engine.request import Request
 from jaxedge.flags import EngineFlags
+from jaxedge.speculation.plan import Plan
 from tests.chat.scripted import user
 from tests.engine.running import GREEDY, noise, run
 from tests.speculation.conftest import CASES, CTX, TREE
@@ -123,6 +124,7 @@ def test_a_stop_string_ends_the_reply_inside_a_pass(parrot, speculating, plain):
         )
         assert (ours.content, ours.stop_string) == (theirs.content, theirs.stop_string)
         assert ours.timings.predicted_n == ours.usage.completion_tokens == theirs.usage.completion_tokens
+        assert ours.timings.draft_n_accepted < ours.timings.predicted_n
 
 
 def test_the_mlperf_preset(parrot, caplog):
@@ -131,6 +133,9 @@ def test_the_mlperf_preset(parrot, caplog):
     assert flags.settings() == Settings(32768, False, reuse_replies=False, draft_vocab=0, **TREE)
     assert not caplog.text
     assert EngineFlags(preset="mlperf", speculate="off").settings().tree is None
+    assert Plan.of(
+        EngineFlags(preset="mlperf", speculate="auto").settings(), parrot.weights.without_mtp().config
+    ).lookup
     assert "--speculate overrides the mlperf preset's mtp" in caplog.text
     generator, prompt = Generator(parrot, Settings(ctx=CTX, reuse_replies=False, **TREE)), CASES[0]["prompt_ids"]
     ids, _, _ = reply(generator, Request(prompt, GREEDY, 600, ignore_eos=True))
