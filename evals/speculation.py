@@ -9,11 +9,12 @@ import colorsys
 import dataclasses
 import inspect
 import json
-import posixpath
-from collections import defaultdict
+import textwrap
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Annotated, Any, Literal
 
 import typer
@@ -39,13 +40,15 @@ WAYS: dict[str, dict[str, Any]] = {
 EDITS: dict[Any, str] = {
     bisect: "Rename the variable `mid` to `middle`.",
     colorsys.rgb_to_hls: "Rename the variable `rangec` to `spread`.",
-    posixpath.join: "Rename the variable `path` to `joined`.",
+    textwrap.dedent: "Rename the variable `margin` to `common`.",
 }
 PROSE = (
     "Write a short story about a lighthouse keeper who finds a message in a bottle.",
     "Explain to a curious child why the seasons change.",
     "Describe a walk through an old city at dawn.",
 )
+
+SLICE = 16  # tokens
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 Quantize = Annotated[Literal["fp8", "nvfp4"] | None, typer.Option()]
@@ -55,6 +58,7 @@ Quantize = Annotated[Literal["fp8", "nvfp4"] | None, typer.Option()]
 class Outcome:
     ids: list[int]
     passes: int  # after the one that gave the first token
+    seconds: float  # that those took
     reply: Reply
 
 
@@ -70,7 +74,7 @@ def turns(
     """Every turn of recorded conversations, greedy: free-running, and forced along the recorded reply."""
     loaded = EngineFlags(quantize=quantize, exact=exact).load(model)
     engines = _engines(loaded, way or WAYS, ctx=min(loaded.config.max_positions, 40960))
-    results: dict[str, dict[str, list[Outcome]]] = {work: defaultdict(list) for work in ("free-running", "forced")}
+    results: dict[str, list[dict[str, Outcome]]] = {"free-running": [], "forced": []}
     asked = [(each, place) for each in read_transcripts(transcripts)[-last:] for place in each.replies]
     if not asked:
         raise JaxedgeError(f"the last {last} conversations of {transcripts} have no replies")
@@ -79,17 +83,16 @@ def turns(
         messages, tools = transcript.messages[:place], transcript.tools
         queries.append(Query.with_options({"temperature": 0, "max_tokens": 1024}, messages=messages, tools=tools))
         recorded = _recorded(engines["off"], queries[-1], transcript.messages[place])
-        for name, engine in engines.items():
-            results["free-running"][name].append(_ask(engine, queries[-1]))
-            results["forced"][name].append(_ask(engine, queries[-1], recorded))
+        results["free-running"].append(_ask(engines, queries[-1]))
+        results["forced"].append(_ask(engines, queries[-1], recorded))
     for work, outcomes in results.items():
         _print_table(work, outcomes, engines["off"], queries)
-    _print_calls(loaded, results["free-running"]["off"], queries)
+    _print_calls(loaded, [result["off"] for result in results["free-running"]], queries)
 
 
 @app.command()
 def tasks(
-    model: str, quantize: Quantize = None, rounds: Annotated[int, typer.Option(min=1)] = 2, tokens: int = 192
+    model: str, quantize: Quantize = None, rounds: Annotated[int, typer.Option(min=1)] = 1, tokens: int = 192
 ) -> None:
     """Rewriting a file with a small edit, where lookup does best, and free prose, where it can only cost."""
     engines = _engines(EngineFlags(quantize=quantize).load(model), ["auto"], ctx=4096)
@@ -106,11 +109,11 @@ def tasks(
         queries = [
             Query.with_options(options, messages=[{"role": "user", "content": text}]) for text in prompts
         ] * rounds
-        outcomes: dict[str, list[Outcome]] = defaultdict(list)
-        for query in track(queries, work):
-            for name, engine in engines.items():
-                outcomes[name].append(_ask(engine, query))
+        outcomes = [_ask(engines, query) for query in track(queries, work)]
         _print_table(work, outcomes, engines["off"], queries)
+    # A small model's prose repeats itself, which helps lookup. A person's does so less.
+    text = engines["off"].model.tokenizer.encode(" ".join(topics["objects"].split()))[: 3 * tokens]
+    _print_table("prose, forced along Python's manual", [_ask(engines, queries[0], text)], engines["off"], queries[:1])
 
 
 def _engines(model: Model, names: Iterable[str], ctx: int) -> dict[str, Engine]:
@@ -128,46 +131,58 @@ def _recorded(engine: Engine, query: Query, message: dict[str, Any]) -> list[int
     return reply[: next((n + 1 for n, token in enumerate(reply) if token in engine.model.stop_ids), len(reply))]
 
 
-def _ask(engine: Engine, query: Query, forced: Sequence[int] = ()) -> Outcome:
-    prepared = engine.prepare(query)
+def _ask(engines: dict[str, Engine], query: Query, forced: Sequence[int] = ()) -> dict[str, Outcome]:
+    """The ways write their replies side by side, a few tokens at a time, so a busy moment slows them all alike."""
+    prepared = engines["off"].prepare(query)
     request = dataclasses.replace(prepared.request, forced=forced, max_tokens=len(forced) or query.max_tokens)
-    steps = [step for step in engine.generator.generate(request) if step.tokens]
-    transcriber = Transcriber(engine.model.tokenizer, query, prepared.prompt)
-    events = [event for step in steps if not transcriber.done for event in transcriber.step(step)]
-    reply = dataclasses.replace(Reply.from_events(events), timings=steps[-1].timings)
-    return Outcome([token.id for step in steps for token in step.tokens], len(steps) - 1, reply)
+    running = {name: engine.generator.generate(request) for name, engine in engines.items()}
+    steps = {name: [next(step for step in passes if step.tokens)] for name, passes in running.items()}
+    seconds, goal = dict.fromkeys(engines, 0.0), 0
+    while not all(taken[-1].finish for taken in steps.values()):
+        goal += SLICE
+        for name, taken in steps.items():
+            began = time.perf_counter()
+            while not taken[-1].finish and taken[-1].timings.predicted_n < goal:
+                taken.append(next(running[name]))
+            seconds[name] += time.perf_counter() - began
+    outcomes = {}
+    for name, taken in steps.items():
+        running[name].close()
+        transcriber = Transcriber(engines[name].model.tokenizer, query, prepared.prompt)
+        reply = Reply.from_events(event for step in taken if not transcriber.done for event in transcriber.step(step))
+        ids = [token.id for step in taken for token in step.tokens]
+        outcomes[name] = Outcome(ids, len(taken) - 1, seconds[name], reply)
+    return outcomes
 
 
-def _print_table(work: str, outcomes: dict[str, list[Outcome]], plain: Engine, queries: Sequence[Query]) -> None:
-    def totals(each: list[Outcome]) -> tuple[float, float]:
-        tokens, seconds = sum(len(o.ids) - 1 for o in each), sum(o.reply.timings.predicted_ms for o in each) / 1000
-        return tokens / max(sum(o.passes for o in each), 1), tokens / seconds
+def _print_table(work: str, results: Sequence[dict[str, Outcome]], plain: Engine, queries: Sequence[Query]) -> None:
+    """A flip is where a reply first parts from plain decoding's. The tokens up to there are those compared."""
 
-    print(f"\n{work}: {len(queries)} replies, {sum(len(o.ids) for o in outcomes['off']):,} tokens")
-    print(
-        "| drafting | tokens a pass | tokens/s | over off | replies that differ | widest gap |\n|---"
-        + "|---:" * 5
-        + "|"
-    )
-    for name, each in outcomes.items():
-        per_pass, speed = totals(each)
-        pairs = zip(queries, outcomes["off"], each, strict=True)
-        gaps = [_gap(plain, query, off.ids, own.ids) for query, off, own in pairs if off.ids != own.ids]
-        figures = f"{per_pass:.2f} | {speed:.1f} | {speed / totals(outcomes['off'])[1]:.2f}"
-        widest = f"{max(gaps):.4f}" if gaps and not queries[0].sampling.temperature else ""
-        print(f"| {name} | {figures} | {len(gaps)} | {widest} |", flush=True)
+    def rates(name: str) -> tuple[float, float]:
+        tokens = sum(len(result[name].ids) - 1 for result in results)
+        passes, seconds = (sum(getattr(result[name], part) for result in results) for part in ("passes", "seconds"))
+        return tokens / max(passes, 1), tokens / max(seconds, 1e-9)
+
+    print(f"\n{work}: {len(results)} replies, {sum(len(result['off'].ids) for result in results):,} tokens")
+    print("| drafting | tokens a pass | tokens/s | over off | flips | widest gap |\n|---" + "|---:" * 5 + "|")
+    for name in results[0]:
+        gaps, compared = [], 0
+        for query, result in zip(queries, results, strict=True):
+            ours, theirs = result[name].ids, result["off"].ids
+            same = next((n for n, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), None)
+            compared += len(ours) if same is None else same + 1
+            if same is not None:
+                gaps.append(abs(_logprob(plain, query, ours[: same + 1]) - _logprob(plain, query, theirs[: same + 1])))
+        (per_pass, speed), widest = rates(name), f"{max(gaps):.3f}" if gaps and not query.sampling.temperature else ""
+        figures = f"{per_pass:.2f} | {speed:.1f} | {speed / max(rates('off')[1], 1e-9):.2f}"
+        print(f"| {name} | {figures} | {len(gaps)} in {compared:,} | {widest} |", flush=True)
 
 
-def _gap(plain: Engine, query: Query, ours: list[int], theirs: list[int]) -> float:
-    """Where two replies part, how far apart plain decoding puts their tokens, in nats."""
-    place = next(n for n, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
-    request = dataclasses.replace(plain.prepare(query).request, max_tokens=place + 1, logprobs=0)
-    lasts = (
-        list(plain.generator.generate(dataclasses.replace(request, forced=ids[: place + 1])))[-1]
-        for ids in (ours, theirs)
-    )
-    first, second = (step.tokens[-1].logprob or 0.0 for step in lasts)
-    return abs(first - second)
+def _logprob(plain: Engine, query: Query, reply: list[int]) -> float:
+    """Of a reply's last token."""
+    request = dataclasses.replace(plain.prepare(query).request, forced=reply, max_tokens=len(reply), logprobs=0)
+    *_, last = plain.generator.generate(request)
+    return last.tokens[-1].logprob or 0.0
 
 
 def _print_calls(model: Model, outcomes: Sequence[Outcome], queries: Sequence[Query]) -> None:

@@ -138,10 +138,8 @@ class Speculator:
         ids = mtp.recent_ids(np.append(self._prompt, self._reply), self._plan.draft_vocab)
         if not self._listed.issuperset(wanted := ids.tolist()):
             recent = mtp.take_rows(self._runner.weights.lm_head, ids)
-            self._shortlist, self._listed = (
-                self._shortlist.replace(recent=recent, recent_ids=jax.device_put(ids)),
-                set(wanted),
-            )
+            self._shortlist = self._shortlist.replace(recent=recent, recent_ids=jax.device_put(ids))
+            self._listed = set(wanted)
 
 
 def _costs(row: np.ndarray, least_steps: int) -> Costs:
