@@ -140,12 +140,17 @@ def sample(
 def top_k(scores: Float32[Array, " V"], k: int) -> tuple[Float32[Array, " k"], Int32[Array, " k"]]:
     """`lax.top_k`, searching only the k groups with the highest peaks. Ties go to the lower id."""
     if len(scores) <= k * GROUP:
-        values, ids = lax.top_k(scores, min(k, len(scores)))
-        return values, ids
+        return _unsorted_top_k(scores, min(k, len(scores)))
     groups = _in_groups(scores, -jnp.inf)
-    chosen = jnp.sort(lax.top_k(groups.max(axis=1), k)[1])
-    values, places = lax.top_k(groups[chosen].reshape(-1), k)
+    chosen = jnp.sort(_unsorted_top_k(groups.max(axis=1), k)[1])
+    values, places = _unsorted_top_k(groups[chosen].reshape(-1), k)
     return values, chosen[places // GROUP] * GROUP + places % GROUP
+
+
+def _unsorted_top_k(x: Float32[Array, " n"], k: int) -> tuple[Float32[Array, " k"], Int32[Array, " k"]]:
+    """XLA's CPU sorts all of x if a slice of the result gets merged into the op, which the barrier prevents."""
+    values, ids = lax.optimization_barrier(lax.top_k(x, k))
+    return values, ids
 
 
 def _in_groups(x: Float32[Array, " V"], fill: float) -> Float32[Array, "groups 256"]:

@@ -1,5 +1,7 @@
 """The sampler against a plain NumPy statement of each rule."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -111,3 +113,10 @@ def test_top_k_breaks_ties_like_a_full_search():
 def test_bad_settings_are_named(bad):
     with pytest.raises(RequestError, match=next(iter(bad))):
         Sampling(**bad)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU compiler's output")
+def test_the_compiled_sampler_sorts_nothing_longer_than_its_candidates():
+    state = sampling.start(Sampling(temperature=0.7, top_k=20), [1], 248_320, 248_000, logprobs=False)
+    compiled = jax.jit(sampling.sample).lower(np.zeros(248_320, np.float32), *state).compile().as_text()
+    assert max(map(int, re.findall(r"= \(?\w+\[(\d+)\][^=\n]* sort\(", compiled))) <= sampling.CANDIDATES
