@@ -14,7 +14,10 @@ from jaxedge.chat.transcripts import Transcript
 from jaxedge.errors import JaxedgeError
 from jaxedge.files import read_json, read_text
 from jaxedge.loading import load, plan
+from jaxedge.loading.checkpoint import list_tensors
 from jaxedge.loading.config import read_config
+from jaxedge.loading.orbax import MANIFEST
+from jaxedge.loading.sources import locate
 from jaxedge.memory import available_bytes, format_size, tree_bytes
 from jaxedge.model.cache import allocate
 from jaxedge.model.config import Config
@@ -32,6 +35,16 @@ BLANK = Path(__file__).with_name("blank")
 BYTES_TO_TRAIN = 20  # a parameter, its gradient, its update and two moments, in float32
 BYTES_FOR_A_LOGIT = 24  # the trunk's and the head's, their log-softmax and their gradients
 CACHE_COPIES = 2  # a checkpoint is written from a second one
+
+
+def locate_base(name: str) -> Path:
+    """Training writes the base's other tensors back as they are, which it can do only for plain safetensors."""
+    folder = locate(name, weights=False)
+    if folder.is_dir() and not (folder / MANIFEST).exists():
+        folder = locate(name)
+        if not any(".weight_scale" in tensor.name for tensor in list_tensors(folder)):
+            return folder
+    raise JaxedgeError(f"--base takes unquantized safetensors, and {name} is quantized or in another format")
 
 
 def from_nothing(out: Path, config_file: Path, transcripts: Sequence[Transcript], seed: int) -> tuple[Params, Weights]:

@@ -60,12 +60,11 @@ def train(
     held = set(replying[len(replying) - hold_out :])
 
     from jaxedge.loading.config import read_config_file
-    from jaxedge.loading.sources import locate
 
     from .recipe import Recipe, claim
-    from .starts import BLANK, check_fits
+    from .starts import BLANK, check_fits, locate_base
 
-    folder = None if base is None else locate(base)
+    folder = None if base is None else locate_base(base)
     config = config or (folder or BLANK) / "config.json"
     shape = read_config_file(config)
     if long_window is None:

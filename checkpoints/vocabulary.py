@@ -11,11 +11,9 @@ import regex
 
 from jaxedge.chat.tokenizer import BYTE_OF_CHARACTER
 from jaxedge.errors import JaxedgeError
+from jaxedge.loading.gguf.vocabulary import PATTERNS
 
-PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+PATTERN = PATTERNS["qwen35"]
 CONTROLS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 MARKUP = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>")
 ADDED = CONTROLS + MARKUP

@@ -1,6 +1,6 @@
 """Prefill and decode at a Qwen model's shape: NVFP4 here against Q4_K_M in llama.cpp, alternating, on the same threads.
 
-python -m evals.versus_llama CONFIG_FOLDER LLAMA_BIN_FOLDER    # needs the `gguf` package
+python -m evals.versus_llama CONFIG_FOLDER LLAMA_BIN_FOLDER
 """
 
 import dataclasses

@@ -1,13 +1,23 @@
 """Reading a checkpoint's small text files, however an editor saved them."""
 
 import json
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from jaxedge.errors import CheckpointError
 
 
-def read_text(path: Path) -> str:
+class File(Protocol):
+    def exists(self) -> bool: ...
+    def read_bytes(self) -> bytes: ...
+
+
+class Folder(Protocol):
+    """A `Path`, or something that stands for one, as a GGUF file's metadata does."""
+
+    def __truediv__(self, name: str, /) -> File: ...
+
+
+def read_text(path: File) -> str:
     """The file's text, without a byte-order mark and with plain line ends."""
     try:
         data = path.read_bytes()
@@ -19,7 +29,7 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: File) -> dict[str, Any]:
     """The JSON object in a file."""
     text = read_text(path)
     try:

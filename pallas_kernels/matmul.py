@@ -38,22 +38,34 @@ class Product(NamedTuple):
     scales: UInt8[Array, "N/128 K/64 32 4 4"] | Float32[Array, "N/128 K/128"] | None
 
 
-@functools.partial(jax.jit, static_argnames=["chip", "form", "plan"])
+@functools.partial(jax.jit, static_argnames=["chip", "form", "plan", "experts"])
 def matmul(
-    products: Sequence[Product], live: Int32[Array, ""], *, chip: Chip, form: Format, plan: Plan
+    products: Sequence[Product],
+    live: Int32[Array, " *blocks"],
+    *,
+    chip: Chip,
+    form: Format,
+    plan: Plan,
+    experts: int = 0,
 ) -> Float32[Array, "splits M N"]:
     """The products side by side, as terms to be summed. M is a multiple of `plan.rows`.
 
-    Blocks of rows from `live` on are zero.
+    Blocks of rows from `live` on are zero. With `experts`, each product holds that many matrices end to end, and
+    `live` has instead the one that each block of rows is multiplied by, or -1 for a block that is zero.
     """
     rows, (_, tiles, _, width) = len(products[0].x), products[0].codes.shape
-    strips = [len(product.codes) for product in products]
+    strips = [len(product.codes) // max(experts, 1) for product in products]
     cores = TensorCores(chip, plan.wgmma)
     tile_scaled = form == "fp8" and products[0].scales is not None
 
     def body(products: Ref, live: Ref, out: Ref, arrived: Ref, x: Ref, codes: Ref, *scales: Ref) -> None:
         strip, split, first_row = lax.axis_index("strip"), lax.axis_index("split"), lax.axis_index("rows") * plan.rows
         first, steps = share(tiles, plan.splits, split)
+        expert = live[lax.axis_index("rows")] if experts else 0
+
+        def with_strip(action: Callable[[int, Array], Result]) -> Result:
+            start = jnp.maximum(expert, 0) if experts else 0
+            return with_owner(strips, strip, lambda index, strip: action(index, start * strips[index] + strip))
 
         def fetch(step: Array, slot: Array) -> None:
             def copy(index: int, strip: Array) -> None:
@@ -64,7 +76,7 @@ def matmul(
                 columns = pl.ds(tile * TILE, TILE)
                 plgpu.copy_gmem_to_smem(source.x.at[pl.ds(first_row, plan.rows), columns], x.at[slot], barrier)
 
-            with_owner(strips, strip, copy)
+            with_strip(copy)
 
         def consume(step: Array, slot: Array, acc: Array) -> Array:
             if form == "nvfp4":
@@ -74,10 +86,12 @@ def matmul(
             terms = ((half, x.at[slot, :, pl.ds(i * HALF, HALF)].T) for i, half in enumerate(halves))
             if not tile_scaled:
                 return cores.accumulate(acc, terms)
-            scale = with_owner(strips, strip, lambda index, strip: products[index].scales[strip, first + step])
+            scale = with_strip(lambda index, strip: products[index].scales[strip, first + step])
             return acc + scale * cores.accumulate(full(acc.shape, 0, ACCUMULATOR), terms)
 
-        if rows > plan.rows:  # a lone block of rows need not wait to learn that it is live
+        if experts:
+            steps = jnp.where(expert >= 0, steps, 0)
+        elif rows > plan.rows:  # a lone block of rows need not wait to learn that it is live
             steps = jnp.where(first_row < live[0], steps, 0)
         acc = pipeline(steps, arrived, fetch, consume, full((TILE, plan.rows), 0, ACCUMULATOR))
         acc = relayout(chip, acc * NVFP4_GAIN if form == "nvfp4" else acc, ACCUMULATOR, _SINGLES)
@@ -98,12 +112,12 @@ def matmul(
     return launch(
         body,
         chip,
-        name=f"{form}_matmul_{'wgmma' if plan.wgmma else 'mma'}_{plan.rows}",
+        name=f"{form}_{'experts' if experts else 'matmul'}_{'wgmma' if plan.wgmma else 'mma'}_{plan.rows}",
         # Blocks that share a strip of weights run together, so that only the first of them waits for memory.
         grid={"strip": sum(strips), "split": plan.splits, "rows": rows // plan.rows},
         outputs=jax.ShapeDtypeStruct((plan.splits, rows, sum(strips) * TILE), jnp.float32),
         scratch=scratch,
-    )(products, live.reshape(1))
+    )(products, live.reshape(-1))
 
 
 def with_owner(strips: Sequence[int], strip: Array, action: Callable[[int, Array], Result]) -> Result:

@@ -42,10 +42,10 @@ def shared():
 
 @pytest.fixture(scope="session")
 def tiny_path(tmp_path_factory):
-    """A copy of one of the checkpoints that transformers made, with the parrot's tokenizer."""
+    """A copy of one of the checkpoints that transformers or a quantizer made, with the parrot's tokenizer."""
 
-    def copy(name):
-        folder = shutil.copytree(DATA / "oracle" / name, tmp_path_factory.mktemp(name) / "model")
+    def copy(name, maker="oracle"):
+        folder = shutil.copytree(DATA / maker / name, tmp_path_factory.mktemp(name) / "model")
         for file in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
             shutil.copy(DATA / "parrot" / file, folder)
         return folder

@@ -32,15 +32,15 @@ def gpu_compile(
     """Compile the engine's programs for a GPU, without one. Fails on a fallback, a spill or a copy of the cache."""
     settings = EngineFlags(ctx=ctx, speculate=speculate, tree=tree, draft_vocab=draft_vocab).settings()
     os.environ["JAX_PLATFORMS"] = "cpu"  # a GPU that is present plays no part
+    from jaxedge.loading.checkpoint import open_files
     from jaxedge.loading.config import read_config
-    from jaxedge.loading.sources import locate
     from jaxedge.quant.activations import Activations
 
     from . import compiling
 
     if activations == "nvfp4" and quantize != "nvfp4":
         raise JaxedgeError("--activations nvfp4 needs --quantize nvfp4")
-    config = read_config(locate(model, weights=False))
+    config = read_config(open_files(model))
     if layers is not None and layers > len(config.layer_types):
         raise JaxedgeError(f"--layers is {layers}, but {model} has {len(config.layer_types)}")
     config = dataclasses.replace(config, layer_types=config.layer_types[:layers], kv_cache=kv_cache)

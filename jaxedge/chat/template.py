@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -15,7 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from jaxedge.errors import CheckpointError, RequestError
-from jaxedge.files import read_json, read_text
+from jaxedge.files import Folder, read_json, read_text
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
@@ -72,13 +71,13 @@ class ChatTemplate:
 
     def __init__(self, source: str, tokens: Mapping[str, str], tool_source: str | None = None) -> None:
         sandbox = _Sandbox()
-        self.source = source
+        self.source, self.tool_source = source, tool_source
         self._tokens = dict(tokens)  # bos_token, eos_token and the like
         self._plain = sandbox.from_string(source)
         self._with_tools = sandbox.from_string(tool_source) if tool_source else self._plain
 
     @classmethod
-    def from_folder(cls, folder: Path, config: Mapping[str, Any], tokens: Mapping[str, str]) -> "ChatTemplate | None":
+    def from_folder(cls, folder: Folder, config: Mapping[str, Any], tokens: Mapping[str, str]) -> "ChatTemplate | None":
         """The template in a file of its own, or else in `config`, which is the tokenizer's. None if there is none."""
         found: Any
         if (path := folder / "chat_template.jinja").exists():

@@ -4,14 +4,13 @@ import json
 import re
 import threading
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from jaxedge.chat.template import ChatTemplate
 from jaxedge.errors import CheckpointError, RequestError
-from jaxedge.files import read_json
+from jaxedge.files import Folder, read_json
 
 _MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -52,7 +51,7 @@ class Tokenizer:
         for token in added:
             if (found := library.token_to_id(token["content"])) != token["id"]:
                 raise ValueError(f"{token['content']!r} is listed with id {token['id']}, but would get id {found}")
-        self._added = {token["id"]: token["content"].encode() for token in added}
+        self.added: dict[int, str] = {token["id"]: token["content"] for token in added}
         self._byte_level = '"ByteLevel"' in json.dumps(spec.get("decoder"))
         named = named_tokens(config)
 
@@ -74,7 +73,7 @@ class Tokenizer:
         )
 
     @classmethod
-    def from_folder(cls, folder: Path) -> "Tokenizer":
+    def from_folder(cls, folder: Folder) -> "Tokenizer":
         path = folder / "tokenizer.json"
         if not path.exists():
             raise CheckpointError(f"{folder} has no tokenizer.json; copy it from the model that this one was made from")
@@ -106,8 +105,8 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """The UTF-8 bytes that a token stands for, which may be part of a character."""
-        if token in self._added:
-            return self._added[token]
+        if token in self.added:
+            return self.added[token].encode()
         piece = (self._backend.library.id_to_token(token) if 0 <= token < self.size else None) or ""
         if self._byte_level:
             try:

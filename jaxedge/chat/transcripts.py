@@ -1,6 +1,7 @@
 """Recorded conversations, from OpenAI's message form or from the rows of MLPerf's Edge Agentic replay."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,11 +33,10 @@ def without_reasoning(message: dict[str, Any]) -> dict[str, Any]:
 
 def read_transcripts(path: Path) -> list[Transcript]:
     """Reads JSON Lines or a JSON list. An entry is a conversation with `messages`, or a replay's row."""
-    if path.is_file() and path.stat().st_size > MAX_BYTES:
-        raise JaxedgeError(f"{path} is larger than {MAX_BYTES // 2**30} GiB; split it")
+    check_size(path)
     transcripts: list[Transcript] = []
     replays: dict[str, Transcript] = {}
-    for where, entry in _entries(path):
+    for where, entry in read_entries(path):
         try:
             _require_text(entry)
             if isinstance(entry, dict) and "messages" in entry:
@@ -56,7 +56,13 @@ def read_transcripts(path: Path) -> list[Transcript]:
     return transcripts
 
 
-def _entries(path: Path) -> Iterator[tuple[str, Any]]:
+def check_size(path: Path) -> None:
+    if os.path.isfile(path) and path.stat().st_size > MAX_BYTES:
+        raise JaxedgeError(f"{path} is larger than {MAX_BYTES // 2**30} GiB; split it")
+
+
+def read_entries(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each JSON value, with its place for a message."""
     text, decoder, end, line = read_text(path), json.JSONDecoder(), 0, 1
     start = 0
     while (gap := _GAP.match(text, end)) and gap.end() < len(text):

@@ -50,6 +50,7 @@ def fingerprint(weights: Weights) -> bytes:
     """Covers every weight, in the checkpoint's layout, so that it does not depend on the back end's."""
     config = weights.config
     settings = [*(getattr(config, name) for name in _IDENTITY), dataclasses.astuple(config.rotary)]
+    settings += [config.mixture.active] if config.mixture else []
     digest = hashlib.sha256(json.dumps(settings).encode())
     in_rows = jax.jit(lambda weight: weight.repack("rows"))
     for name, value in sorted(traverse_util.flatten_dict(weights.params, sep=".").items()):

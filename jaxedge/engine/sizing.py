@@ -76,4 +76,7 @@ def _workspace(config: Config) -> int:
     """A bound on a prefill chunk's temporaries: one layer's activations, and every recurrent layer's pending rows."""
     net = config.delta_net
     pending = 2 * net.channels * config.layer_types.count("linear_attention") if net else 0
-    return 4 * chunk_sizes(config)[-1] * (4 * config.intermediate_size + 8 * config.hidden_size + pending)
+    mlp = 4 * config.intermediate_size
+    if config.mixture:  # a row has a place for each of its experts, and the groups' padding may triple that
+        mlp = 3 * config.mixture.active * (mlp + 3 * config.hidden_size) + 4 * config.mixture.shared_size
+    return 4 * chunk_sizes(config)[-1] * (mlp + 8 * config.hidden_size + pending)

@@ -4,17 +4,16 @@ import dataclasses
 import logging
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal, get_args
 
 from jaxedge.chat import Tokenizer
 from jaxedge.engine.request import Sampling
 from jaxedge.errors import CheckpointError, JaxedgeError
+from jaxedge.files import Folder
 from jaxedge.loading import plan
-from jaxedge.loading.config import quantization_method, read_config, read_generation
+from jaxedge.loading.checkpoint import Checkpoint, open_files
+from jaxedge.loading.config import read_config, read_generation
 from jaxedge.loading.random import random_weights
-from jaxedge.loading.sources import locate
-from jaxedge.loading.weights import read_weights
 from jaxedge.memory import format_size, tree_bytes
 from jaxedge.model.config import Config
 from jaxedge.model.trunk import Weights
@@ -61,32 +60,29 @@ def load(
     backend: str | Backend = "auto",
     mtp: bool = True,
 ) -> Model:
-    """Loads safetensors from a folder or the Hugging Face hub.
+    """Loads a folder or a GGUF file, from the disk or the Hugging Face hub.
 
     `quantize` packs the weights as they are read. `exact` keeps activations and the cache in float32, and rounds no
     weight unless `quantize` asks for it. `mtp=False` leaves out the multi-token-prediction head.
     """
     name = os.fspath(path_or_hub_id)
-    folder = locate(name, weights=False)  # so that a model that cannot run is refused before its weights download
+    folder = open_files(name)
     config = _configure(folder, quantize, exact, kv_cache, activations, backend, mtp)
-    if method := quantization_method(folder):
-        raise CheckpointError(
-            f"{name} is already quantized ({method}), which jaxedge cannot read; "
-            "load the bfloat16 checkpoint with --quantize nvfp4 or fp8"
-        )
-    if activations == "nvfp4":
-        raise CheckpointError(f"NVFP4 activations need calibrated input scales, and {name} has none")
     sampling, stop_ids = read_generation(folder)
-    tokenizer = Tokenizer.from_folder(folder)
-    if tokenizer.size > config.vocab_size:
-        raise CheckpointError(f"{name}: the tokenizer has {tokenizer.size} ids, but vocab_size is {config.vocab_size}")
+    tokenizer = read_tokenizer(folder, config)
     if tokenizer.eos_id is not None:
         stop_ids |= {tokenizer.eos_id}
     if impossible := sorted(token for token in stop_ids if not 0 <= token < tokenizer.size):
         log.warning("%s names stop tokens that its tokenizer lacks: %s", name, impossible)
-    weights = read_weights(locate(name), config, quantize, name)
-    log.info("loaded %s: %s of weights in %s", name, format_size(tree_bytes(weights)), quantize or "their own format")
-    return Model(name, weights, sampling, stop_ids, tokenizer.size, tokenizer)
+    checkpoint = Checkpoint.open(name, folder, config)
+    matrices = [(parameter, stored[0]) for parameter, stored in checkpoint.stored.items() if parameter.is_matrix]
+    if activations == "nvfp4" and not any(stored.kind == "nvfp4" and stored.input_scale for _, stored in matrices):
+        raise CheckpointError(
+            f"--activations nvfp4 needs calibrated input scales, and {name} has none; `jaxedge quantize` makes them"
+        )
+    if not any(each.storage(config, quantize, stored.kind)[0] in ("fp8", "nvfp4") for each, stored in matrices):
+        _refuse_rounding(activations)
+    return Model(name, checkpoint.read(quantize), sampling, stop_ids, tokenizer.size, tokenizer)
 
 
 def load_random(
@@ -101,14 +97,30 @@ def load_random(
 ) -> BareModel:
     """Like `load`, but reads only the config and makes up the weights."""
     name = os.fspath(path_or_hub_id)
-    folder = locate(name, weights=False)
+    if quantize not in (activations, "nvfp4"):
+        _refuse_rounding(activations)
+    folder = open_files(name)
     config = _configure(folder, quantize, exact, kv_cache, activations, backend, mtp)
     plan.check_fits(config, quantize, dict.fromkeys(plan.parameters(config), "BF16"), name)
     return BareModel(name, random_weights(config, quantize), *read_generation(folder), config.vocab_size)
 
 
+def read_tokenizer(folder: Folder, config: Config) -> Tokenizer:
+    tokenizer = Tokenizer.from_folder(folder)
+    if tokenizer.size > config.vocab_size:
+        raise CheckpointError(
+            f"{folder}: the tokenizer has {tokenizer.size} ids, but vocab_size is {config.vocab_size}"
+        )
+    return tokenizer
+
+
+def _refuse_rounding(activations: ActivationsOption) -> None:
+    if activations in ("fp8", "nvfp4"):
+        raise JaxedgeError(f"--activations {activations} applies to quantized weights; add --quantize {activations}")
+
+
 def _configure(
-    folder: Path,
+    folder: Folder,
     quantize: plan.Quantize | None,
     exact: bool,
     kv_cache: KVOption | None,
@@ -125,8 +137,6 @@ def _configure(
             raise JaxedgeError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     if exact and (kv_cache or activations != "auto"):
         raise JaxedgeError("--exact keeps activations and the cache in float32, so drop --kv-cache and --activations")
-    if activations in ("fp8", "nvfp4") and quantize not in (activations, "nvfp4"):
-        raise JaxedgeError(f"--activations {activations} applies to quantized weights; add --quantize {activations}")
     config = read_config(folder)
     config = dataclasses.replace(config, mtp=config.mtp and mtp)
     backend = select_backend(backend) if isinstance(backend, str) else backend

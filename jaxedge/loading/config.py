@@ -1,20 +1,19 @@
 """Reads config.json and generation_config.json. A setting whose maths is not implemented is refused."""
 
 import math
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 from jaxedge.engine.request import Sampling
 from jaxedge.errors import CheckpointError, RequestError
-from jaxedge.files import read_json
-from jaxedge.model.config import Config, DeltaNetConfig, LayerType
+from jaxedge.files import File, Folder, read_json
+from jaxedge.loading.fields import MAX_SIZE, Fields
+from jaxedge.model.config import Config, DeltaNetConfig, LayerType, MixtureConfig
 from jaxedge.model.rotary import Rotary
 
 MAX_LAYERS = 1024
-MAX_SIZE = 2**31 - 1
+MAX_COUNT = 4096  # of heads or experts, and a head's size
+MAX_WIDTH = 2**20
 
-_FAMILIES = {"qwen3_5": "qwen", "qwen3_5_text": "qwen", "llama": "llama"}
+_FAMILIES = {"qwen3_5": "qwen", "qwen3_5_moe": "qwen mixture", "llama": "llama"}
 _ONLY = {  # settings with just one supported meaning
     "hidden_act": ("silu", "swish"),
     "output_gate_type": ("silu", "swish"),
@@ -22,84 +21,43 @@ _ONLY = {  # settings with just one supported meaning
     "mlp_bias": (False,),
     "attn_output_gate": (True,),
     "rope_interleaved": (False,),
+    "norm_topk_prob": (True,),
     "sliding_window": (),
 }
 
 
-@dataclass(frozen=True)
-class _Fields:
-    """A JSON object whose values are checked as they are read. A null counts as absent."""
-
-    path: Path
-    values: dict[str, Any]
-
-    def get(self, name: str, default: Any = None) -> Any:
-        value = self.values.get(name)
-        return default if value is None else value
-
-    def fault(self, name: str, wanted: str) -> CheckpointError:
-        found = "is missing" if self.get(name) is None else f"is {self.get(name)!r:.80}"
-        return CheckpointError(f"{self.path}: {name} must be {wanted}, but {found}")
-
-    def size(self, name: str, default: int | None = None, most: int = MAX_SIZE) -> int:
-        value = self.get(name, default)
-        if type(value) is not int or not 0 < value <= most:
-            raise self.fault(name, f"a whole number from 1 to {most}")
-        return value
-
-    def number(self, name: str, default: float | None = None) -> float:
-        value = self.get(name, default)
-        if type(value) not in (int, float) or not 0 < value < 1e30:
-            raise self.fault(name, "a positive number")
-        return float(value)
-
-    def flag(self, name: str, default: bool) -> bool:
-        if not isinstance(value := self.get(name, default), bool):
-            raise self.fault(name, "true or false")
-        return value
-
-    def merged(self, name: str) -> "_Fields":
-        """These fields, overridden by those of a nested object."""
-        if not isinstance(inner := self.get(name, {}), dict):
-            raise self.fault(name, "an object")
-        return _Fields(self.path, self.values | {key: value for key, value in inner.items() if value is not None})
-
-    def ratio(self, name: str, divisor_name: str) -> None:
-        if self.size(name) % self.size(divisor_name, self.size(name)):
-            raise self.fault(name, f"a multiple of {divisor_name} ({self.get(divisor_name)})")
+def read_fields(path: File) -> Fields:
+    return Fields(path, read_json(path)).merged("text_config")
 
 
-def _read(path: Path) -> _Fields:
-    return _Fields(path, read_json(path)).merged("text_config")
-
-
-def read_config(folder: Path) -> Config:
+def read_config(folder: Folder) -> Config:
     """The architecture, set to run on the XLA twins in float32."""
     return read_config_file(folder / "config.json")
 
 
-def read_config_file(path: Path) -> Config:
-    fields = _read(path)
+def read_config_file(path: File) -> Config:
+    fields = read_fields(path)
     model_type = fields.get("model_type")
-    if not isinstance(model_type, str) or model_type not in _FAMILIES:
+    if (family := _FAMILIES.get(str(model_type).removesuffix("_text"))) is None:
         raise CheckpointError(
-            f"{fields.path}: unknown architecture {model_type!r}. jaxedge runs the dense Qwen3.5, 3.6 and 3.8 models "
-            "(model_type 'qwen3_5') and the Llama family ('llama')"
+            f"{fields.path}: unknown architecture {model_type!r:.80}. jaxedge runs Qwen3.5, 3.6 and 3.8 "
+            "(model_type 'qwen3_5' or 'qwen3_5_moe') and the Llama family ('llama')"
         )
     for name, allowed in _ONLY.items():
         if fields.get(name) not in (None, *allowed):
             raise fields.fault(name, " or ".join([*map(repr, allowed), "absent"]))
-    qwen = _FAMILIES[model_type] == "qwen"
-    hidden, heads = fields.size("hidden_size"), fields.size("num_attention_heads")
+    qwen = family != "llama"
+    mixture = _mixture(fields) if family == "qwen mixture" else None
+    hidden, heads = fields.size("hidden_size", most=MAX_WIDTH), fields.size("num_attention_heads", most=MAX_COUNT)
     fields.ratio("num_attention_heads", "num_key_value_heads")
-    head_dim = fields.size("head_dim", None if qwen else hidden // heads)
+    head_dim = fields.size("head_dim", None if qwen else hidden // heads, most=MAX_COUNT)
     layer_types = _layer_types(fields, qwen)
     rotary = _rotary(fields, head_dim, qwen)
     stretched = int(rotary.original_positions * rotary.factor) if rotary.scaling == "yarn" else 0
     return Config(
         vocab_size=fields.size("vocab_size"),
         hidden_size=hidden,
-        intermediate_size=fields.size("intermediate_size"),
+        intermediate_size=fields.size("moe_intermediate_size" if mixture else "intermediate_size", most=MAX_WIDTH),
         layer_types=layer_types,
         heads=heads,
         kv_heads=fields.size("num_key_value_heads", heads),
@@ -113,10 +71,19 @@ def read_config_file(path: Path) -> Config:
         qk_norm=qwen,
         zero_centred_norms=qwen,
         mtp=fields.get("mtp_num_hidden_layers") == 1 and not fields.flag("mtp_use_dedicated_embeddings", False),
+        mixture=mixture,
     )
 
 
-def _layer_types(fields: _Fields, qwen: bool) -> tuple[LayerType, ...]:
+def _mixture(fields: Fields) -> MixtureConfig:
+    if fields.get("mlp_only_layers"):
+        raise fields.fault("mlp_only_layers", "empty")
+    experts = fields.size("num_experts", most=MAX_COUNT)
+    active = fields.size("num_experts_per_tok", most=experts)
+    return MixtureConfig(experts, active, fields.size("shared_expert_intermediate_size", most=MAX_WIDTH))
+
+
+def _layer_types(fields: Fields, qwen: bool) -> tuple[LayerType, ...]:
     count = fields.size("num_hidden_layers", most=MAX_LAYERS)
     interval = fields.size("full_attention_interval", 4) if qwen else 1
     regular = ["linear_attention" if (i + 1) % interval else "full_attention" for i in range(count)]
@@ -127,20 +94,20 @@ def _layer_types(fields: _Fields, qwen: bool) -> tuple[LayerType, ...]:
     return tuple(types)
 
 
-def _delta_net(fields: _Fields) -> DeltaNetConfig:
+def _delta_net(fields: Fields) -> DeltaNetConfig:
     fields.ratio("linear_num_value_heads", "linear_num_key_heads")
     if fields.size("linear_conv_kernel_dim", most=64) < 2:
         raise fields.fault("linear_conv_kernel_dim", "at least 2")
     return DeltaNetConfig(
-        key_heads=fields.size("linear_num_key_heads"),
-        value_heads=fields.size("linear_num_value_heads"),
-        key_dim=fields.size("linear_key_head_dim"),
-        value_dim=fields.size("linear_value_head_dim"),
+        key_heads=fields.size("linear_num_key_heads", most=MAX_COUNT),
+        value_heads=fields.size("linear_num_value_heads", most=MAX_COUNT),
+        key_dim=fields.size("linear_key_head_dim", most=MAX_COUNT),
+        value_dim=fields.size("linear_value_head_dim", most=MAX_COUNT),
         conv_taps=fields.size("linear_conv_kernel_dim"),
     )
 
 
-def _rotary(fields: _Fields, head_dim: int, qwen: bool) -> Rotary:
+def _rotary(fields: Fields, head_dim: int, qwen: bool) -> Rotary:
     rope = fields.merged("rope_parameters").merged("rope_scaling")  # the second is the older spelling
     dims = int(head_dim * rope.number("partial_rotary_factor", 0.25)) if qwen else head_dim
     if dims % 2 or not 0 < dims <= head_dim:
@@ -169,18 +136,12 @@ def _rotary(fields: _Fields, head_dim: int, qwen: bool) -> Rotary:
     )
 
 
-def quantization_method(folder: Path) -> str | None:
-    """How the checkpoint says that its weights were quantized, if they were."""
-    described = _read(folder / "config.json").get("quantization_config")
-    return str(described.get("quant_method", "an unnamed method")) if isinstance(described, dict) else None
-
-
-def read_generation(folder: Path) -> tuple[Sampling, frozenset[int]]:
+def read_generation(folder: Folder) -> tuple[Sampling, frozenset[int]]:
     """The default sampling, and the stop tokens of both files: Qwen's config.json alone lacks the end of a turn."""
     path = folder / "generation_config.json"
-    generation = _read(path) if path.exists() else _Fields(path, {})
+    generation = read_fields(path) if path.exists() else Fields(path, {})
     stops = set()
-    for fields in (_read(folder / "config.json"), generation):
+    for fields in (read_fields(folder / "config.json"), generation):
         ids = fields.get("eos_token_id", [])
         ids = ids if isinstance(ids, list) else [ids]
         if any(type(token) is not int for token in ids):

@@ -1,9 +1,9 @@
-"""Which parameters a model has, how each is kept in memory, and which tensor of a checkpoint fills it."""
+"""Which parameters a model has, and how each is kept in memory."""
 
+import dataclasses
 import functools
 import math
 import re
-from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,19 +14,21 @@ from jax import Array
 from jaxtyping import Float, Float32
 
 from jaxedge.errors import CheckpointError
-from jaxedge.loading.tensors import DTYPES, Tensor
+from jaxedge.loading.tensors import FLOATS
 from jaxedge.memory import available_bytes, format_size, tree_bytes
 from jaxedge.model.config import Config
+from jaxedge.model.layers import KV_SCALES
 from jaxedge.model.trunk import init_weights
-from jaxedge.quant import Fp8Weight, Nvfp4Weight, Weight, as_weight
+from jaxedge.quant import Fp8Weight, Nvfp4Weight, StackedWeight, Weight, as_weight
 
 Quantize = Literal["fp8", "nvfp4"]
 Format = Quantize | Literal["float32", "bfloat16"]
 
 _PREFIX = re.compile(r"^(model\.language_model\.|language_model\.model\.|language_model\.|model\.)")
-_UNUSED = re.compile(r"^visual\.|\.rotary_emb\.inv_freq$")  # the vision tower, and a derived table
-_BARE = ("A_log", "dt_bias")  # tensors whose names lack ".weight"
-_SENSITIVE = ("in_proj_a", "in_proj_b")  # tiny, and their error compounds through the recurrent state
+_BARE = ("A_log", "dt_bias", *KV_SCALES)  # tensors whose names lack ".weight"
+# These are tiny, and their error compounds through the recurrent state or sends a token to other experts.
+_SENSITIVE = ("in_proj_a", "in_proj_b", "gate", "shared_expert_gate")
+_NARROW = re.compile(r"I?Q[1-4]|TQ|MXFP4")  # GGUF's types of up to 5 bits a weight
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,13 @@ class Parameter:
     shape: tuple[int, ...]
 
     @property
+    def module(self) -> str:
+        return ".".join(self.path)
+
+    @property
     def name(self) -> str:
         """The tensor's name, without the prefix that depends on the class that saved it."""
-        return ".".join(self.path) + ("" if self.path[-1] in _BARE else ".weight")
+        return self.module + ("" if self.path[-1] in _BARE else ".weight")
 
     @property
     def size(self) -> int:
@@ -48,29 +54,50 @@ class Parameter:
         return self.path[-1] == "conv1d"
 
     @property
+    def is_stack(self) -> bool:
+        """Whether it has a matrix for each expert."""
+        return len(self.shape) == 3
+
+    @property
     def is_matrix(self) -> bool:
-        return len(self.shape) == 2 and not self.is_conv
+        return len(self.shape) >= 2 and not self.is_conv
 
     @property
     def file_shape(self) -> tuple[int, ...]:
         return (self.shape[1], 1, self.shape[0]) if self.is_conv else self.shape
 
-    def storage(self, config: Config, quantize: Quantize | None, file_dtype: str = "BF16") -> tuple[Format, str]:
-        """A matrix's format and layout. An embedding that is only looked up stays as the file has it."""
-        lookup_only = self.path == ("embed_tokens",) and not config.tied_embeddings
-        layout = "rows" if lookup_only else config.backend.layout
-        if quantize and not lookup_only and self.path[-1] not in _SENSITIVE:
-            return quantize, layout
-        return "float32" if config.activations == "32" and file_dtype != "BF16" else "bfloat16", layout
+    def experts(self) -> list["Parameter"]:
+        """A stack's matrices, as files name them. Anything else stands for itself."""
+        if not self.is_stack:
+            return [self]
+        return [Parameter((*self.path[:-1], str(n), self.path[-1]), self.shape[1:]) for n in range(self.shape[0])]
 
-    def stored(
-        self, config: Config, quantize: Quantize | None, file_dtype: str = "BF16"
-    ) -> Weight | jax.ShapeDtypeStruct:
-        """The shapes of the parameter in memory."""
-        logical = jax.ShapeDtypeStruct(self.shape, jnp.float32)
+    def storage(self, config: Config, quantize: Quantize | None, kind: str = "BF16") -> tuple[Format, str]:
+        """A matrix's format and layout, given its `Stored.kind`. An embedding that is only looked up is not packed."""
+        lookup_only = self.path == ("embed_tokens",) and not config.tied_embeddings
+        layout, exact = "rows" if lookup_only else config.backend.layout, config.activations == "32"
+        packable = not lookup_only and self.path[-1] not in _SENSITIVE
+        if kind in ("nvfp4", "fp8"):
+            return "nvfp4" if kind == "nvfp4" or (packable and quantize == "nvfp4") else "fp8", layout
+        if packable and quantize:
+            return quantize, layout
+        if packable and kind not in FLOATS and not exact:
+            return "nvfp4" if _NARROW.match(kind) else "fp8", layout
+        return "float32" if exact and kind != "BF16" else "bfloat16", layout
+
+    def stored(self, config: Config, quantize: Quantize | None, kind: str = "BF16") -> Weight | jax.ShapeDtypeStruct:
+        """The shapes of the parameter in memory, apart from how a file's own FP8 scales are laid out."""
         if not self.is_matrix:
-            return logical
-        return pack.eval_shape(logical, 1.0, *self.storage(config, quantize, file_dtype))
+            return jax.ShapeDtypeStruct(self.shape, jnp.float32)
+        matrix = jax.ShapeDtypeStruct(self.shape[-2:], jnp.float32)
+        return self.whole(pack.eval_shape(matrix, 1.0, *self.storage(config, quantize, kind)))
+
+    def whole(self, matrix: Weight) -> Weight:
+        """From the shapes of one matrix to those of the parameter."""
+        if not self.is_stack:
+            return matrix
+        count = self.shape[0]
+        return StackedWeight.of(jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), matrix))
 
 
 @functools.partial(jax.jit, static_argnames=["format", "layout"])
@@ -81,70 +108,35 @@ def pack(rows: Float[Array, "N K"], largest: Float32[Array, ""], format: Format,
     return (Fp8Weight.encode(rows) if format == "fp8" else as_weight(rows.astype(format))).repack(layout)
 
 
-def parameters(config: Config) -> list[Parameter]:
-    shapes = jax.eval_shape(lambda: init_weights(config, jax.random.key(0)))
-    return [Parameter(path, leaf.shape) for path, leaf in traverse_util.flatten_dict(shapes.params).items()]
+@functools.cache
+def parameters(config: Config) -> tuple[Parameter, ...]:
+    """In the order in which a pass uses them. Tracing is slow, so only one layer of each kind is traced."""
+    kinds = tuple(dict.fromkeys(config.layer_types))
+    short = dataclasses.replace(config, layer_types=kinds)
+    traced = jax.eval_shape(lambda: init_weights(short, jax.random.key(0))).params
+    tree = {"embed_tokens": traced["embed_tokens"]}
+    tree |= {f"layers.{n}": traced[f"layers.{kinds.index(kind)}"] for n, kind in enumerate(config.layer_types)}
+    tree |= {name: traced[name] for name in ("norm", "lm_head", "mtp") if name in traced}
+    return tuple(Parameter(path, leaf.shape) for path, leaf in traverse_util.flatten_dict(tree).items())
 
 
-def short_name(tensor: Tensor) -> str:
-    """The name of the parameter that it would fill."""
-    return _PREFIX.sub("", tensor.name)
+def kv_scales(config: Config) -> list[Parameter]:
+    """The parameters that a checkpoint may leave out."""
+    blocks = [parameter.path[:-1] for parameter in parameters(config) if parameter.path[-1] == "k_proj"]
+    return [Parameter((*block, name), ()) for block in blocks for name in KV_SCALES]
 
 
-def is_mtp(tensor: Tensor) -> bool:
-    return short_name(tensor).startswith("mtp.")
+def short_name(name: str) -> str:
+    return _PREFIX.sub("", name)
 
 
-def match_tensors(config: Config, tensors: Iterable[Tensor], source: str) -> dict[Parameter, Tensor]:
-    """Pairs parameters with tensors, and raises unless both lists agree. Nothing is allocated."""
-    found: dict[str, Tensor] = {}
-    for tensor in tensors:
-        name = short_name(tensor)
-        if name in found:
-            raise CheckpointError(f"{source} holds {tensor.name} twice, in {found[name].path} and {tensor.path}")
-        if not _UNUSED.search(name) and (config.mtp or not is_mtp(tensor)):
-            found[name] = tensor
-    expected = {parameter.name: parameter for parameter in parameters(config)}
-    if config.tied_embeddings and {"lm_head.weight", "embed_tokens.weight"} <= found.keys():
-        _check_same(found.pop("lm_head.weight"), found["embed_tokens.weight"], source)
-
-    faults = []
-    if missing := expected.keys() - found.keys():
-        faults.append(f"lacks {_some(missing)}")
-    if extra := [found[name].name for name in found.keys() - expected.keys()]:
-        faults.append(f"has {_some(extra)} that config.json does not call for")
-    if faults:
-        raise CheckpointError(f"{source} {', and '.join(faults)}")
-    for name, parameter in expected.items():
-        tensor = found[name]
-        if tensor.dtype not in DTYPES:
-            raise CheckpointError(f"{source}: {tensor.name} is {tensor.dtype}; it must be one of {', '.join(DTYPES)}")
-        if tensor.shape != parameter.file_shape:
-            raise CheckpointError(
-                f"{source}: {tensor.name} has shape {list(tensor.shape)}, "
-                f"but config.json calls for {list(parameter.file_shape)}"
-            )
-    return {parameter: found[name] for name, parameter in expected.items()}
-
-
-def _check_same(head: Tensor, embedding: Tensor, source: str) -> None:
-    """Some tools save a tied matrix under both names."""
-    comparable = head.shape and (head.shape, head.dtype) == (embedding.shape, embedding.dtype) and head.dtype in DTYPES
-    if not comparable or head.read(0, 64).tobytes() != embedding.read(0, 64).tobytes():
-        raise CheckpointError(f"{source} has a separate {head.name}, but config.json sets tie_word_embeddings")
-
-
-def _some(names: Collection[str]) -> str:
-    listed = ", ".join(sorted(names)[:3]) + (", ..." if len(names) > 3 else "")
-    return f"{len(names)} tensor{'s' * (len(names) > 1)} ({listed})"
-
-
-def check_fits(config: Config, quantize: Quantize | None, file_dtypes: dict[Parameter, str], source: str) -> None:
+def check_fits(config: Config, quantize: Quantize | None, kinds: dict[Parameter, str], source: str) -> None:
     def size(quantize: Quantize | None) -> int:
-        return sum(tree_bytes(parameter.stored(config, quantize, dtype)) for parameter, dtype in file_dtypes.items())
+        return sum(tree_bytes(parameter.stored(config, quantize, kind)) for parameter, kind in kinds.items())
 
     if size(quantize) > (available := available_bytes()):
-        advice = "" if quantize == "nvfp4" else f"; with --quantize nvfp4 they take {format_size(size('nvfp4'))}"
+        least = size("nvfp4")
+        advice = f"; with --quantize nvfp4 they take {format_size(least)}" if least < size(quantize) else ""
         raise CheckpointError(
             f"{source} is too large for the memory: its weights take {format_size(size(quantize))} "
             f"and {format_size(available)} is available{advice}"

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jaxtyping import UInt32
 from jaxedge.loading import plan
 from jaxedge.model.config import Config
 from jaxedge.model.trunk import Weights
-from jaxedge.quant import DenseWeight, Fp8Weight, Nvfp4Weight, Weight
+from jaxedge.quant import DenseWeight, Fp8Weight, Nvfp4Weight, StackedWeight, Weight
 from jaxedge.quant.numbers import E2M1_MAX, E4M3_MAX
 
 INPUT_RANGE = 16.0  # what the made-up calibration takes as the largest activation
@@ -41,6 +42,13 @@ def _vector(seed: int, centre: float, shape: tuple[int, ...]) -> Array:
 @functools.partial(jax.jit, static_argnames=["structure", "shapes", "calibrated"])
 def _matrix(seed: int, structure: jax.tree_util.PyTreeDef, shapes: tuple, calibrated: bool) -> Weight:
     weight = jax.tree.unflatten(structure, [jnp.zeros(shape, dtype) for shape, dtype in shapes])
+    if not isinstance(weight, StackedWeight):
+        return _fill(weight, seed, calibrated)
+    seeds = seed * shapes[0][0][0] + jnp.arange(shapes[0][0][0])
+    return StackedWeight.of(jax.vmap(functools.partial(_fill, calibrated=calibrated))(weight.each, seeds))
+
+
+def _fill(weight: Weight, seed: Any, calibrated: bool) -> Weight:
     size = weight.shape[1] ** -0.5
     if isinstance(weight, DenseWeight):
         return weight.replace(values=(size * _uniform(seed, weight.values.shape)).astype(weight.values.dtype))

@@ -1,85 +1,113 @@
-"""Reads a checkpoint's weights into memory, a few rows of one tensor at a time."""
+"""Reads parameters into memory, a few rows at a time, straight into the back end's layout."""
 
-import dataclasses
-import logging
+import functools
+import itertools
 import math
-from pathlib import Path
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import traverse_util
-from jax import Array
-from jaxtyping import Float, Float32
 
-from jaxedge.errors import CheckpointError
 from jaxedge.loading import plan
-from jaxedge.loading.tensors import Tensor, list_tensors
+from jaxedge.loading.plan import Parameter
+from jaxedge.loading.stored import FP8_TILE, Stored, largest, read_scale
 from jaxedge.model.config import Config
-from jaxedge.model.trunk import Weights
-from jaxedge.progress import track
-from jaxedge.quant import Weight
+from jaxedge.ops.cpu.library import default_threads
+from jaxedge.quant import Weight, as_weight
 from jaxedge.quant.layouts import row_multiple
 
-log = logging.getLogger(__name__)
-
-RUN = 2**22  # values converted at a time, which bounds the temporary memory
+RUN = 2**21  # values converted at a time, which bounds the temporary memory
+MOST_THREADS = 8
 ALIGNMENT = 64  # at which XLA's CPU client adopts a NumPy buffer without copying it
 
 
-def read_weights(folder: Path, config: Config, quantize: plan.Quantize | None, source: str) -> Weights:
-    listed = list_tensors(folder)
-    if config.mtp and not any(
-        map(plan.is_mtp, listed)
-    ):  # transformers drops the head, and keeps its line in the config
-        log.info("%s was saved without its MTP head", source)
-        config = dataclasses.replace(config, mtp=False)
-    tensors = plan.match_tensors(config, listed, source)
-    plan.check_fits(config, quantize, {parameter: tensor.dtype for parameter, tensor in tensors.items()}, source)
-    params: dict[tuple[str, ...], Weight | Array] = {}
-    for parameter in track(list(tensors), f"Loading {source}", size=lambda parameter: parameter.size):
-        tensor = tensors[parameter]
-        if parameter.is_matrix:
-            params[parameter.path] = _read_matrix(tensor, *parameter.storage(config, quantize, tensor.dtype))
+def read_parameter(
+    parameter: Parameter,
+    stored: Sequence[Stored],
+    config: Config,
+    quantize: plan.Quantize | None,
+    *,
+    input_scales: bool = True,
+    peaks: Sequence[np.float32] | None = None,
+) -> Weight | np.ndarray:
+    """In NumPy arrays. `peaks` stand in for the matrices' own largest magnitudes, if they become NVFP4."""
+    first = stored[0]
+    if not parameter.shape:
+        return np.asarray(read_scale(first.values))
+    if not parameter.is_matrix:
+        values = first.values.read().astype(np.float32)
+        largest(first.values, values)
+        return values[:, 0].T.copy() if parameter.is_conv else values
+
+    format, layout = parameter.storage(config, quantize, first.kind)
+    is_kept = format == first.kind
+    shapes = parameter.stored(config, quantize, first.kind)
+    if is_kept:
+        shapes = parameter.whole(_repack.eval_shape(first.shapes(), layout))
+    elif format == "nvfp4" and peaks is None:
+        peaks = read_peaks(stored)
+    whole: Any = jax.tree.map(lambda leaf: _aligned_empty(leaf.shape, leaf.dtype), shapes)
+    buffers, runs = jax.tree.leaves(whole), _runs(first, layout)
+
+    def fill(expert: int, run: int) -> None:
+        source, start = stored[expert], runs[run]
+        if is_kept:
+            part = source.codes(start, start + runs.step).repack(layout)
         else:
-            values = tensor.read().astype(np.float32)
-            _check_finite(tensor, np.abs(values).max())
-            params[parameter.path] = jax.device_put(values[:, 0].T.copy() if parameter.is_conv else values)
-    return Weights(traverse_util.unflatten_dict(params), config)
+            rows: Any = source.floats(start, start + runs.step)
+            peak = peaks[expert] if peaks else largest(source.values, rows)
+            part = (
+                as_weight(rows).repack(layout) if rows.dtype.name == format else plan.pack(rows, peak, format, layout)
+            )
+        for buffer, leaf in zip(buffers, jax.tree.leaves(part), strict=True):
+            _place(buffer[expert, ...] if parameter.is_stack else buffer, np.asarray(leaf), run, len(runs))
+
+    list(_pool().map(fill, *zip(*itertools.product(range(len(stored)), range(len(runs))), strict=True)))
+    if not (is_kept and input_scales and first.input_scale):
+        return whole
+    scales = np.array([read_scale(each.input_scale) for each in stored if each.input_scale])
+    if parameter.is_stack:
+        return whole.replace(each=whole.each.replace(input_scale=scales))
+    return whole.replace(input_scale=scales.reshape(()))
 
 
-def _read_matrix(tensor: Tensor, format: plan.Format, layout: str) -> Weight:
-    rows, columns = tensor.shape
-    step = row_multiple(layout) * max(RUN // (columns * row_multiple(layout)), 1)
-    starts = range(0, rows, step)
-    largest = np.max([_largest(tensor.read(start, start + step)) for start in starts])
-    _check_finite(tensor, largest)
+def read_peaks(stored: Sequence[Stored]) -> list[np.float32]:
+    """Each matrix's largest magnitude."""
+    runs = _runs(stored[0], "rows")
 
-    whole = plan.pack.eval_shape(jax.ShapeDtypeStruct(tensor.shape, jnp.float32), largest, format, layout)
-    shapes, structure = jax.tree.flatten(whole)
-    buffers = [_aligned_empty(leaf.shape, leaf.dtype) for leaf in shapes]
-    filled = [0] * len(buffers)
-    for start in starts:
-        run = plan.pack(tensor.read(start, start + step), largest, format, layout)
-        for index, part in enumerate(map(np.asarray, jax.tree.leaves(run))):
-            if part.ndim == 0:
-                buffers[index][()] = part
-            else:
-                buffers[index][filled[index] : filled[index] + len(part)] = part
-                filled[index] += len(part)
-    return jax.tree.unflatten(structure, jax.device_put(buffers, may_alias=True))
+    def peak(place: tuple[Stored, int]) -> np.float32:
+        source, start = place
+        return largest(source.values, source.floats(start, start + runs.step))
+
+    return list(np.reshape(list(_pool().map(peak, itertools.product(stored, runs))), (len(stored), -1)).max(axis=1))
 
 
-@jax.jit
-def _largest(rows: Float[Array, "N K"]) -> Float32[Array, ""]:
-    """Compares the bits as integers, which cannot lose a NaN."""
-    bits = jax.lax.bitcast_convert_type(jnp.abs(rows.astype(jnp.float32)), jnp.int32)
-    return jax.lax.bitcast_convert_type(bits.max(), jnp.float32)
+def _runs(stored: Stored, layout: str) -> range:
+    rows, columns = stored.shape
+    multiple = math.lcm(row_multiple(layout), FP8_TILE if stored.block else 1)
+    return range(0, rows, multiple * max(RUN // (columns * multiple), 1))
 
 
-def _check_finite(tensor: Tensor, largest: np.floating) -> None:
-    if not np.isfinite(largest):
-        raise CheckpointError(f"{tensor.path}: {tensor.name} holds NaN or infinity")
+def _place(buffer: np.ndarray, part: np.ndarray, run: int, runs: int) -> None:
+    """Every run but the last has the same length. An array that belongs to the whole matrix comes with each run."""
+    if part.shape != buffer.shape:
+        start = run * len(part) if run + 1 < runs else len(buffer) - len(part)
+        buffer = buffer[start : start + len(part)]
+    if part.ndim > 2 and (width := part.shape[-1] * part.itemsize) in (2, 4) and part.strides[-1] == part.itemsize:
+        buffer, part = buffer.view(f"u{width}"), part.view(f"u{width}")  # NumPy is slow on a short last axis
+    buffer[...] = part
+
+
+@functools.partial(jax.jit, static_argnames="layout")
+def _repack(weight: Weight, layout: str) -> Weight:
+    return weight.repack(layout)
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(default_threads(), MOST_THREADS), "jaxedge-load")
 
 
 def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

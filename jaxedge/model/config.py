@@ -25,6 +25,15 @@ class DeltaNetConfig:
 
 
 @dataclass(frozen=True)
+class MixtureConfig:
+    """Each expert's width is the config's `intermediate_size`."""
+
+    experts: int
+    active: int  # for each token
+    shared_size: int  # of the expert that every token uses
+
+
+@dataclass(frozen=True)
 class Config:
     vocab_size: int
     hidden_size: int
@@ -43,6 +52,7 @@ class Config:
     qk_norm: bool
     zero_centred_norms: bool
     mtp: bool = False  # whether there is a multi-token-prediction head
+    mixture: MixtureConfig | None = None  # experts, in place of each MLP
 
     backend: Backend = field(default_factory=Backend)
     activations: Activations = "32"

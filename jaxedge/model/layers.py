@@ -1,6 +1,7 @@
 """The blocks of a decoder layer, under the checkpoint's own names. None of them writes to the cache."""
 
 import math
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -13,8 +14,10 @@ from jaxedge import ops
 from jaxedge.model.cache import Cache, DeltaRows, DeltaState
 from jaxedge.model.config import Config
 from jaxedge.ops import KVPages, KVRows
-from jaxedge.ops.attention import encode
+from jaxedge.ops.attention import STORAGE, encode
 from jaxedge.quant import Weight, as_weight
+
+KV_SCALES = ("k_scale", "v_scale")  # an attention block may have these parameters
 
 
 class Context(struct.PyTreeNode):
@@ -37,9 +40,9 @@ class Block(nn.Module):
     config: Config
 
     @nn.nowrap
-    def matrix(self, name: str, outputs: int, inputs: int) -> Weight:
+    def matrix(self, name: str, *shape: int) -> Weight:
         def init() -> Array:
-            return jax.random.normal(self.make_rng("params"), (outputs, inputs), jnp.float32) * 0.02
+            return jax.random.normal(self.make_rng("params"), shape, jnp.float32) * 0.02
 
         return as_weight(self.variable("params", name, init).value)  # `self.param` would reject a packed weight
 
@@ -47,6 +50,7 @@ class Block(nn.Module):
     def project(self, x: Float32[Array, "B T K"], rows: ops.Rows, **widths: int) -> list[Float32[Array, "B T _N"]]:
         """Multiplies by each of the named matrices."""
         weights = tuple(self.matrix(name, width, x.shape[-1]) for name, width in widths.items())
+        self.sow("intermediates", " ".join(widths), x)  # for calibration; it does nothing unless asked for
         flat = x.reshape(-1, x.shape[-1])
         products = ops.matmul(self.config.backend, flat, weights, rows.live, activations=self.config.activations)
         return [product.reshape(*x.shape[:-1], -1) for product in products]
@@ -70,11 +74,46 @@ class Block(nn.Module):
 
 
 class MLP(Block):
+    width: int
+
     @nn.compact
     def __call__(self, x: Float32[Array, "B T D"], rows: ops.Rows) -> Float32[Array, "B T D"]:
+        gate, up = self.project(x, rows, gate_proj=self.width, up_proj=self.width)
+        return self.project(ops.swiglu(self.config.backend, gate, up), rows, down_proj=self.config.hidden_size)[0]
+
+
+class Experts(Block):
+    count: int
+
+    @nn.compact
+    def __call__(self, x: Float32[Array, "Q R D"], groups: ops.Groups) -> Float32[Array, "Q R D"]:
         config = self.config
-        gate, up = self.project(x, rows, gate_proj=config.intermediate_size, up_proj=config.intermediate_size)
-        return self.project(ops.swiglu(config.backend, gate, up), rows, down_proj=config.hidden_size)[0]
+
+        def project(x: Array, **widths: int) -> tuple[Array, ...]:
+            weights: Any = tuple(self.matrix(name, self.count, width, x.shape[-1]) for name, width in widths.items())
+            self.sow("intermediates", " ".join(widths), (x, groups))
+            return ops.expert_matmul(
+                config.backend, x, weights, groups.experts, groups.counts, activations=config.activations
+            )
+
+        gate, up = project(x, gate_proj=config.intermediate_size, up_proj=config.intermediate_size)
+        return project(ops.swiglu(config.backend, gate, up), down_proj=config.hidden_size)[0]
+
+
+class Mixture(Block):
+    """Σ p_e MLP_e(x) over the likeliest experts, with p normalised among them, plus a gated shared MLP."""
+
+    @nn.compact
+    def __call__(self, x: Float32[Array, "B T D"], rows: ops.Rows) -> Float32[Array, "B T D"]:
+        config, mixture = self.config, self.config.mixture
+        assert mixture is not None
+        scores, gate = self.project(x, rows, gate=mixture.experts, shared_expert_gate=1)
+        best, chosen = jax.lax.top_k(scores.reshape(-1, mixture.experts), mixture.active)
+        groups = ops.Groups.of(chosen, rows.live, mixture.experts)
+        outputs = Experts(config, mixture.experts, name="experts")(groups.spread(x.reshape(-1, x.shape[-1])), groups)
+        routed = (jax.nn.softmax(best)[:, :, None] * groups.collect(outputs)).sum(axis=1)
+        shared = MLP(config, mixture.shared_size, name="shared_expert")(x, rows)
+        return routed.reshape(x.shape) + jax.nn.sigmoid(gate) * shared
 
 
 class Attention(Block):
@@ -94,14 +133,21 @@ class Attention(Block):
         )
         k, v = (y.reshape(*x.shape[:2], config.kv_heads, -1) for y in (k, v))
         k = positioned("k_norm", k)
+        self.sow("intermediates", "k_scale", k)
+        self.sow("intermediates", "v_scale", v)
+        # An FP8 cache holds k / k_scale and v / v_scale. The queries and the result make up for that.
+        scaled = pool.keys.dtype == STORAGE["fp8"]
+        k_scale, v_scale = (self.get_variable("params", name, 1.0) if scaled else 1.0 for name in KV_SCALES)
+        k, v = k / k_scale, v / v_scale
         if keys_only:
             return x, KVRows(encode(k, pool.keys.dtype), encode(v, pool.values.dtype))
         # Each head's gate follows that head's query.
         q, gate = jnp.split(query[0].reshape(*x.shape[:2], config.heads, -1), [config.head_dim], axis=-1)
-        q = positioned("q_norm", q)
+        q = positioned("q_norm", q) * k_scale
         mixed, own = ops.attention(
             config.backend, q, k, v, pool, context.page_table, context.lengths, rows, skip=context.skip
         )
+        mixed *= v_scale
         if config.attention_gate:
             mixed *= jax.nn.sigmoid(gate)
         return self.project(mixed.reshape(*x.shape[:2], -1), rows, o_proj=config.hidden_size)[0], own
@@ -149,4 +195,6 @@ class DecoderLayer(Block):
         if keys_only:
             return x, update, pending
         x, normed = self.add_norm("post_attention_layernorm", x, update)
-        return x, MLP(self.config, name="mlp")(normed, context.rows), pending
+        config = self.config
+        mlp = Mixture(config, name="mlp") if config.mixture else MLP(config, config.intermediate_size, name="mlp")
+        return x, mlp(normed, context.rows), pending

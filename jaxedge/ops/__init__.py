@@ -5,12 +5,14 @@ Shapes throughout the project use one alphabet:
     B sequences in a pass    T rows of each    M = B * T    S slots in a cache    P pages in a pool
     H query or value heads   G key heads       D width      C conv channels       W conv taps
     N, K a matrix's output and input widths                 V vocabulary
+    E experts                A those that a row uses        Q groups of R rows that share an expert
 """
 
 from jaxedge.ops.attention import PAGE, KVPages, KVRows, attention, kv_commit
 from jaxedge.ops.backend import Backend
 from jaxedge.ops.conv import conv, conv_commit
 from jaxedge.ops.delta import DeltaUpdate, Gates, delta_commit, delta_rule
+from jaxedge.ops.experts import Groups, expert_matmul
 from jaxedge.ops.matmul import matmul
 from jaxedge.ops.pointwise import add_norm, norm, rotate, swiglu
 from jaxedge.ops.rows import Path, Rows
@@ -20,6 +22,7 @@ __all__ = [
     "Backend",
     "DeltaUpdate",
     "Gates",
+    "Groups",
     "KVPages",
     "KVRows",
     "Path",
@@ -30,6 +33,7 @@ __all__ = [
     "conv_commit",
     "delta_commit",
     "delta_rule",
+    "expert_matmul",
     "kv_commit",
     "matmul",
     "norm",

@@ -9,7 +9,7 @@ from jaxtyping import Float32, UInt8
 from jaxedge.errors import JaxedgeError
 from jaxedge.quant import numbers
 from jaxedge.quant.numbers import E2M1_MAX, E4M3_MAX
-from jaxedge.quant.weights import Fp8Weight, Nvfp4Weight, Weight
+from jaxedge.quant.weights import Fp8Weight, Nvfp4Weight, StackedWeight, Weight
 
 Rounding = Literal["32", "16", "int8", "fp8", "nvfp4"]
 Activations = Rounding | Literal["auto"]
@@ -17,10 +17,11 @@ Activations = Rounding | Literal["auto"]
 
 def rounding_for(weight: Weight, activations: Activations) -> Rounding:
     """What the model-wide setting means for one weight. "auto" rounds as the weight was calibrated."""
+    weight = weight.each if isinstance(weight, StackedWeight) else weight
     if activations in ("32", "16"):
         return "32" if activations == "32" else "16"
     if isinstance(weight, Nvfp4Weight):
-        if activations == "auto":
+        if activations in ("auto", "nvfp4"):
             return "16" if weight.input_scale is None else "nvfp4"
         return activations
     if isinstance(weight, Fp8Weight):

@@ -7,6 +7,7 @@ stores them as [tile row, tile column, row, column]. That only moves whole eleme
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Int, Shaped
 
@@ -23,11 +24,12 @@ INTERLEAVED = {("gpu", "nvfp4 scales")}
 
 
 def tile(matrix: Shaped[Array, "N K"], layout: str, kind: str) -> Shaped[Array, "..."]:
-    """Puts a matrix into a layout, filling partial tiles with zeros."""
+    """Puts a matrix into a layout, filling partial tiles with zeros. A NumPy array gives a view where it can."""
     if kind not in TILES[layout]:
         return matrix
     rows, columns = TILES[layout][kind]
-    matrix = jnp.pad(matrix, ((0, -matrix.shape[0] % rows), (0, -matrix.shape[1] % columns)))
+    if any(spare := (-matrix.shape[0] % rows, -matrix.shape[1] % columns)):
+        matrix = (np if isinstance(matrix, np.ndarray) else jnp).pad(matrix, ((0, spare[0]), (0, spare[1])))
     tiles = matrix.reshape(-1, rows, matrix.shape[1] // columns, columns).swapaxes(1, 2)
     return tiles.reshape(*tiles.shape[:2], -1, 32, columns).swapaxes(2, 3) if (layout, kind) in INTERLEAVED else tiles
 

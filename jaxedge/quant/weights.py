@@ -1,5 +1,6 @@
 """A [out, in] weight matrix in each storage format. Packed values travel with their scales."""
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -127,6 +128,28 @@ class Nvfp4Weight(Weight):
         )
 
 
-def as_weight(weight: Weight | Float[Array, "N K"]) -> Weight:
-    """Lets a plain matrix stand wherever a weight does."""
-    return weight if isinstance(weight, Weight) else DenseWeight((weight.shape[0], weight.shape[1]), "rows", weight)
+class StackedWeight(Weight):
+    """The same matrix of several experts. Each array of `each` has a leading axis for the expert."""
+
+    each: Weight
+
+    @classmethod
+    def of(cls, each: Weight) -> "StackedWeight":
+        return cls(each.shape, each.layout, each)
+
+    def pick(self, expert: Int[Array, ""] | int) -> Weight:
+        return jax.tree.map(lambda array: array[expert], self.each)
+
+    def repack(self, layout: str) -> "StackedWeight":
+        return StackedWeight.of(jax.vmap(lambda weight: weight.repack(layout))(self.each))
+
+    def dequantize(self) -> Float32[Array, "E N K"]:
+        return jax.vmap(lambda weight: weight.dequantize())(self.each)
+
+
+def as_weight(weight: Weight | Float[Array, "*E N K"]) -> Weight:
+    """Lets a plain matrix, or a stack of them, stand wherever a weight does."""
+    if isinstance(weight, Weight):
+        return weight
+    dense = DenseWeight((weight.shape[-2], weight.shape[-1]), "rows", weight)
+    return StackedWeight.of(dense) if weight.ndim == 3 else dense

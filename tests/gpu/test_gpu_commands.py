@@ -16,6 +16,7 @@ from evals.gpu.sizes import QWEN_27B
 from evals.gpu.supervisor import supervise
 from jaxedge import JaxedgeError
 from jaxedge.loading.config import read_config
+from tests.loading.checks import edit_config
 
 ROOT = Path(__file__).parents[2]
 
@@ -148,3 +149,16 @@ def test_fp8_weights_and_a_bfloat16_cache_compile_cleanly(qwen_27b):
     done = evals("gpu-compile", qwen_27b, "--target=spark", "--layers=4", *options)
     assert done.returncode == 0, done.stderr[-3000:]
     assert {"fp8_matmul_mma_64", "attention_bf16_chain"} <= json.loads(done.stdout)["kernels"].keys()
+
+
+@pytest.mark.compile
+@needs_plugin
+def test_experts_compile_cleanly_and_no_step_copies_them(qwen_27b):
+    experts = {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}  # as in the 35B-A3B
+    edit_config(qwen_27b, model_type="qwen3_5_moe", hidden_size=2048, shared_expert_intermediate_size=512, **experts)
+    options = ["--activations=16", "--program=decode", "--program=prefill 512", "--json"]
+    done = evals("gpu-compile", qwen_27b, "--target=h100", "--layers=1", *options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    report = json.loads(done.stdout)
+    assert {"nvfp4_experts_mma_8", "nvfp4_experts_mma_32"} <= report["kernels"].keys()
+    assert report["programs"]["decode, activations 16"]["temporary_bytes"] < 256 * 512 * 2048 / 16  # one stack's scales

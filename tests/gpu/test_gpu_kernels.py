@@ -49,6 +49,24 @@ def test_matmul(target, storage, activations, rows, live, inputs, outputs, plan)
 
 
 @pytest.mark.parametrize(
+    ("target", "storage", "activations", "rows", "outputs"),
+    [
+        ("thor", "nvfp4", "nvfp4", 1, (130, 48)),
+        ("spark", "fp8 tiles", "16", 3, (128,)),
+        ("h100", "fp8 rows", "16", 1, (70,)),
+    ],
+)
+def test_expert_matmul(target, storage, activations, rows, outputs):
+    call = examples.expert_matmul(rows, (3, 2), 256, outputs, storage, activations)
+    x, weights, experts, counts = call.arrays
+    for result, weight in zip(run(call, f"{target}:1"), weights, strict=True):
+        assert np.isfinite(result).all()
+        for group in np.flatnonzero(counts):
+            expected = reference.matmul(x[group], weight.pick(int(experts[group])), activations)
+            assert error(result[group], expected) < 2e-6
+
+
+@pytest.mark.parametrize(
     ("target", "cache", "shape", "lengths", "heads", "splits"),
     [
         ("thor", "fp8", Pass(1, (1, 1)), (130, 0), (6, 1, 256), 2),

@@ -9,16 +9,18 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 import jaxedge
 from jaxedge import CheckpointError, JaxedgeError, Sampling
 from jaxedge.loading import plan
 from jaxedge.loading import weights as reading
 from jaxedge.loading.config import read_config, read_generation
+from jaxedge.loading.matching import match_tensors
 from jaxedge.loading.tensors import Tensor
 from jaxedge.memory import tree_bytes
 from jaxedge.quant import DenseWeight, Fp8Weight, Nvfp4Weight
+
+from .checks import assert_same_weights, edit_config, edit_tensors
 
 UP = "model.language_model.layers.1.mlp.up_proj.weight"
 
@@ -28,28 +30,11 @@ def folder(parrot_path, tmp_path):
     return shutil.copytree(parrot_path, tmp_path / "model", ignore=shutil.ignore_patterns("golden*"))
 
 
-def edit_tensors(folder, change):
-    tensors = load_file(folder / "model.safetensors")
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
-
-
-def edit_config(folder, **fields):
-    config = json.loads((folder / "config.json").read_text())
-    config["text_config"] |= fields
-    (folder / "config.json").write_text(json.dumps(config))
-
-
-def assert_same_weights(a, b):
-    assert jax.tree.structure(a) == jax.tree.structure(b)
-    assert all(np.array_equal(x, y) for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True))
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda t: t.pop(UP), r"lacks 1 tensor \(layers.1.mlp.up_proj.weight\)"),
-        (lambda t: t.update({"model.layers.9.odd": t[UP]}), r"has 1 tensor \(model.layers.9.odd\) that config"),
+        (lambda t: t.update({"model.layers.9.odd": t[UP]}), r"has 1 tensor \(model.layers.9.odd\) that its config"),
         (lambda t: t.update({UP: t[UP][:8]}), r"up_proj.weight has shape \[8, 128\], but .* \[256, 128\]"),
         (lambda t: t.update({UP: t[UP].view(np.int16)}), "up_proj.weight is I16"),
         (lambda t: t.update({UP.replace("language_model.", ""): t[UP]}), "up_proj.weight twice"),
@@ -85,7 +70,7 @@ def test_bad_files_are_named(folder, change, message):
     ("fields", "message"),
     [
         ({"model_type": "mamba"}, "unknown architecture 'mamba'"),
-        ({"model_type": "qwen3_5_moe_text"}, "unknown architecture"),
+        ({"model_type": "qwen3_5_moe_text"}, "num_experts .* is missing"),
         ({"hidden_size": None}, "hidden_size .* is missing"),
         ({"hidden_size": "128"}, "hidden_size must be a whole number"),
         ({"num_hidden_layers": 5}, "layer_types must be a list of 5"),
@@ -97,7 +82,7 @@ def test_bad_files_are_named(folder, change, message):
         ({"tie_word_embeddings": True}, "separate lm_head"),
         ({"eos_token_id": "end"}, "eos_token_id"),
         ({"vocab_size": 300}, "tokenizer has 499 ids"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"already quantized \(awq\)"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
     ],
 )
 def test_bad_configs_are_named(folder, fields, message):
@@ -116,7 +101,7 @@ def test_missing_things_are_named(folder, tiny_path):
         (folder, "no .safetensors file"),
         (folder.parent, "cannot read .*config.json"),
         (folder / "config.json", "is a file"),
-        (folder / "absent", "neither a folder nor a hub id"),
+        (folder / "absent", "not a folder, a file, or a hub id"),
     ]:
         with pytest.raises(CheckpointError, match=message):
             jaxedge.load(name)
@@ -184,7 +169,7 @@ def test_the_real_27b_passes_the_checks_without_allocating(shared):
     ]
     tensors = [Tensor(name, dtype, tuple(json.loads(shape))) for name, dtype, shape in rows]
     config, before = read_config(shared / "data/qwen/Qwen3.6-27B"), tree_bytes(jax.live_arrays())
-    matched = plan.match_tensors(config, tensors, "the 27B")
+    matched = match_tensors(config, tensors, "the 27B")
     assert (len(tensors), len(matched), sum(np.prod(p.shape) for p in matched)) == (
         1199,
         851 + 15,

@@ -13,16 +13,23 @@ from safetensors.numpy import save_file
 OUT = Path(__file__).parents[1] / "data" / "oracle"
 COMMON = {"vocab_size": 503, "max_position_embeddings": 512, "eos_token_id": 492, "bos_token_id": None}
 HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+MIXTURE = {"num_experts": 6, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 32}
+IDS = np.random.default_rng(0).integers(0, 499, 150).tolist()
 
 
 def qwen(hidden, mlp, heads, delta, rope=None, **more):
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5} | (rope or {})
     names = ("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
-    return hf.Qwen3_5TextConfig(
+    kind, width = (
+        (hf.Qwen3_5MoeTextConfig, "moe_intermediate_size")
+        if "num_experts" in more
+        else (hf.Qwen3_5TextConfig, "intermediate_size")
+    )
+    return kind(
         **COMMON | HYBRID | dict(zip(names, delta, strict=True)) | more,
         **dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True)),
         hidden_size=hidden,
-        intermediate_size=mlp,
+        **{width: mlp},
         rope_parameters=rope | {"mrope_section": [2, 1, 1], "mrope_interleaved": True},
     )
 
@@ -37,6 +44,7 @@ MODELS = {  # the config, and the type that it is saved in
     "tied": (qwen(32, 64, (2, 1, 16), (2, 2, 16, 16), tie_word_embeddings=True), torch.bfloat16),
     "three-to-one": (qwen(32, 32, (6, 1, 16), (2, 6, 8, 16)), torch.bfloat16),
     "ragged": (qwen(27, 45, (6, 2, 20), (1, 3, 10, 7), linear_conv_kernel_dim=3), torch.bfloat16),
+    "experts": (qwen(32, 24, (2, 1, 16), (1, 2, 16, 16), **MIXTURE), torch.bfloat16),
     "yarn-float32": (qwen(16, 16, (2, 2, 16), (1, 1, 8, 8), {"rope_type": "yarn"} | STRETCH), torch.float32),
     "llama3-float16": (
         llama({"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | STRETCH),
@@ -55,15 +63,20 @@ def record(folder, ids, path, columns=1):
 
 
 @torch.no_grad()
+def random_model(config):
+    torch.manual_seed(0)
+    model = hf.AutoModelForCausalLM.from_config(config)
+    for key, tensor in model.named_parameters():  # the initial values would hide a wrong norm or gate
+        centre = {"A_log": -1.0, "dt_bias": -1.0}.get(key.split(".")[-1], 0.5 if tensor.ndim == 1 else 0.0)
+        tensor.normal_(centre, tensor.shape[-1] ** -0.5 if tensor.ndim > 1 else 0.4)
+    return model
+
+
+@torch.no_grad()
 def main():
     for name, (config, dtype) in MODELS.items():
-        torch.manual_seed(0)
-        model = hf.AutoModelForCausalLM.from_config(config)
-        for key, tensor in model.named_parameters():  # the initial values would hide a wrong norm or gate
-            centre = {"A_log": -1.0, "dt_bias": -1.0}.get(key.split(".")[-1], 0.5 if tensor.ndim == 1 else 0.0)
-            tensor.normal_(centre, tensor.shape[-1] ** -0.5 if tensor.ndim > 1 else 0.4)
-        model.to(dtype).save_pretrained(OUT / name, max_shard_size="40KB" if name == "ragged" else "1GB")
-        record(OUT / name, np.random.default_rng(0).integers(0, 499, 150).tolist(), OUT / f"{name}.safetensors")
+        random_model(config).to(dtype).save_pretrained(OUT / name, max_shard_size="40KB" if name == "ragged" else "1GB")
+        record(OUT / name, IDS, OUT / f"{name}.safetensors")
     smol = "HuggingFaceTB/SmolLM2-135M-Instruct"
     text = (
         "<|im_start|>user\nName the planets, nearest first, with one fact each.<|im_end|>\n<|im_start|>assistant\n" * 4

@@ -8,15 +8,15 @@ import jaxedge
 from jaxedge.errors import HubError
 from tests.conftest import DATA
 
-TINY = ["tied", "three-to-one", "ragged", "yarn-float32", "llama3-float16", "llama-linear"]
+TINY = ["tied", "three-to-one", "ragged", "experts", "yarn-float32", "llama3-float16", "llama-linear"]
 
 
 def logits_of(model, ids):
     return np.asarray(jaxedge.forward(model.weights, jaxedge.new_cache(model.config, len(ids)), ids)[0])
 
 
-def error_against(name, model):
-    answer = load_file(DATA / "oracle" / f"{name}.safetensors")
+def error_against(name, model, maker="oracle"):
+    answer = load_file(DATA / maker / f"{name}.safetensors")
     return np.abs(logits_of(model, answer["ids"])[answer["rows"]][:, answer["columns"]] - answer["logits"]).max()
 
 
@@ -30,7 +30,9 @@ def test_parrot(parrot_path, backend):
     np.testing.assert_allclose(logits_of(model, golden["noise_ids"])[-40:], golden["noise_logits"], atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("name", "backend"), [*((name, "auto") for name in TINY), ("ragged", "xla")])
+@pytest.mark.parametrize(
+    ("name", "backend"), [*((name, "auto") for name in TINY), ("ragged", "xla"), ("experts", "xla")]
+)
 def test_tiny_shapes(tiny_path, name, backend):
     assert error_against(name, jaxedge.load(tiny_path(name), exact=True, backend=backend)) < 1e-3
 

@@ -13,7 +13,7 @@ from jaxedge import JaxedgeError, ops
 from jaxedge.ops import Backend, Gates, KVPages, KVRows, Path, Rows
 from jaxedge.ops.cpu import library
 from jaxedge.ops.memory import copy_entry, zeros
-from jaxedge.quant import DenseWeight, Fp8Weight, Nvfp4Weight
+from jaxedge.quant import DenseWeight, Fp8Weight, Nvfp4Weight, StackedWeight
 from tests.ops import emulated
 
 try:
@@ -95,6 +95,18 @@ def test_matmul(backends, activations):
 @pytest.mark.parametrize(("n", "k"), [(1, 1), (640, 256)])
 def test_matmul_at_other_sizes(backends, n, k):
     check(backends, ops.matmul, normal(20, k), every_format(n, k), np.int32(20), activations="int8")
+
+
+@pytest.mark.parametrize("activations", ["int8", "nvfp4"])
+def test_expert_matmul(backends, activations):
+    def stack(weight):
+        """Three experts that differ in every array."""
+        return jax.tree.map(lambda x: np.stack([np.roll(x, n) if x.ndim else x * (n + 1) for n in range(3)]), weight)
+
+    weights = tuple(StackedWeight.of(stack(weight)) for weight in jax.device_get(every_format(75, 117)))
+    experts, counts = ints(2, 0, 2, 1), ints(4, 1, 3, 0)
+    live = np.arange(4)[None] < counts[:, None]
+    check(backends, ops.expert_matmul, normal(4, 4, 117), weights, experts, counts, live=live, activations=activations)
 
 
 def test_a_rows_product_does_not_depend_on_its_neighbours(backends):

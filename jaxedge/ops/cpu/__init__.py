@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,10 @@ from jaxedge.ops.attention import KVPages, KVRows, encode
 from jaxedge.ops.backend import Backend
 from jaxedge.ops.cpu import library
 from jaxedge.ops.delta import DeltaUpdate, Gates
+from jaxedge.ops.experts import factor_groups
 from jaxedge.ops.matmul import matmul as matmul_op
 from jaxedge.ops.rows import Path, Rows, after
-from jaxedge.quant import DenseWeight, Fp8Weight, Nvfp4Weight, Weight
+from jaxedge.quant import DenseWeight, Fp8Weight, Nvfp4Weight, StackedWeight, Weight
 from jaxedge.quant.activations import Activations, factor, rounding_for
 
 MAX_WEIGHTS = 8  # in one matmul
@@ -135,15 +136,9 @@ def kv_commit(call: Call, pool: KVPages, own: KVRows, rows: Array, pages: Array,
 def matmul(
     call: Call, x: Array, weights: tuple[Weight, ...], live: Array, *, activations: Activations
 ) -> tuple[Array, ...]:
-    roundings = [rounding_for(weight, activations) for weight in weights]
-    operands = [_operands(weight, x.shape[1]) for weight in weights]
-    if len(weights) <= MAX_WEIGHTS and all(operands) and all(rounding in ROUNDINGS for rounding in roundings):
-        options = []
-        for weight, arrays, rounding in zip(weights, operands, roundings, strict=True):
-            segment = weight.block[1] if isinstance(weight, Fp8Weight) else x.shape[1]
-            options += [len(arrays) - 1, ROUNDINGS.index(rounding), -(-segment // 2)]
+    if packed := _pack(weights, x.shape[1], activations):
         outputs = [_floats(len(x), weight.shape[0]) for weight in weights]
-        return tuple(call([x, live, *(array for arrays in operands for array in arrays)], outputs, options))
+        return tuple(call([x, live, *packed.operands], outputs, packed.options))
 
     def one(weight: Weight) -> Array:
         if not _operands(weight, x.shape[1]):
@@ -156,14 +151,53 @@ def matmul(
     return tuple(map(one, weights))
 
 
+@_kernel
+def expert_matmul(
+    call: Call, x: Array, weights: tuple[StackedWeight, ...], experts: Array, counts: Array, *, activations: Activations
+) -> tuple[Array, ...]:
+    if not all(_operands(weight, x.shape[2]) for weight in weights):
+        return NotImplemented
+    if packed := _pack(weights, x.shape[2], activations):
+        outputs = [_floats(*x.shape[:2], weight.shape[0]) for weight in weights]
+        return tuple(call([experts, x, counts, *packed.operands], outputs, packed.options))
+
+    def one(weight: StackedWeight) -> Array:
+        if (rounding := rounding_for(weight, activations)) in ROUNDINGS:
+            return expert_matmul(call, x, (weight,), experts, counts, activations=activations)[0]
+        values, scales = factor_groups(x, weight, experts, rounding)
+        return expert_matmul(call, values, (weight,), experts, counts, activations="16")[0] * scales
+
+    return tuple(map(one, weights))
+
+
+class _Packed(NamedTuple):
+    operands: list[Array]
+    options: list[int]
+
+
+def _pack(weights: Sequence[Weight], width: int, activations: Activations) -> _Packed | None:
+    """The kernel's arguments, if it can take all these weights in one call."""
+    packed = _Packed([], [])
+    for weight in weights:
+        arrays, rounding = _operands(weight, width), rounding_for(weight, activations)
+        if not arrays or rounding not in ROUNDINGS or len(weights) > MAX_WEIGHTS:
+            return None
+        matrix = weight.each if isinstance(weight, StackedWeight) else weight
+        band, segment = matrix.block if isinstance(matrix, Fp8Weight) else matrix.shape
+        packed.operands.extend(arrays)
+        packed.options.extend([len(arrays) - 1, ROUNDINGS.index(rounding), band, -(-segment // 2)])
+    return packed
+
+
 def _operands(weight: Weight, width: int) -> list[Array]:
     """Their number tells the kernel the format. There are none for a weight that it cannot read."""
+    weight = weight.each if isinstance(weight, StackedWeight) else weight
     if weight.layout != "cpu" or weight.shape[1] != width:
         return []
-    if isinstance(weight, DenseWeight) and weight.values.dtype == jnp.bfloat16 and weight.values.ndim == 4:
+    if isinstance(weight, DenseWeight) and weight.values.dtype == jnp.bfloat16 and weight.values.ndim >= 4:
         return [weight.values]
     if isinstance(weight, Fp8Weight) and (weight.block[1] % 2 == 0 or weight.block[1] >= width):
-        return [weight.codes, weight.row_scales().astype(jnp.float32)]
+        return [weight.codes, weight.scales.astype(jnp.float32)]
     if isinstance(weight, Nvfp4Weight):
         return [weight.codes, weight.scales, weight.global_scale.astype(jnp.float32)]
     return []

@@ -17,6 +17,7 @@ extern const NamedKernel KERNELS[] = {
     {"copy_entry", copy_entry},
     {"delta_commit", delta_commit},
     {"delta_rule", delta_rule},
+    {"expert_matmul", expert_matmul},
     {"kv_commit", kv_commit},
     {"matmul", matmul},
     {"norm", norm},

@@ -1,4 +1,4 @@
-// The kernel of ops/matmul.py, on weights in the "cpu" layout of quant/layouts.py.
+// The kernels of ops/matmul.py and ops/experts.py, on weights in the "cpu" layout of quant/layouts.py.
 //
 // A task is one tile: 32 rows of a weight, contiguous in memory. A vector lane belongs to one of those rows and the
 // input is broadcast, so no sum crosses lanes, and a row of the input gets the same arithmetic whatever its neighbours.
@@ -178,7 +178,7 @@ struct Inputs {
 struct Weight {
   Format format;
   Rounding rounding;
-  Index segment;  // pairs of columns that share an FP8 scale
+  Index band, segment;  // the rows, and the pairs of columns, that share an FP8 scale
   const Tensor* operands;
   const Tensor* out;
 
@@ -210,7 +210,7 @@ struct Weight {
     for (Index begin = 0; begin < pairs; begin += segment, output.adds = true) {
       const Index end = min(begin + segment, pairs);
       for (Index column = 0; format == kFp8 && column < output.columns; ++column)
-        scales[column] = Fp8Tile::kScale * operands[1].as<float>()[(tile * kTile + column) * operands[1].last() + begin / segment];
+        scales[column] = Fp8Tile::kScale * operands[1].as<float>()[(tile * kTile + column) / band * operands[1].last() + begin / segment];
       if (is_direct(rows) && rounding == kFloat32) multiply(fp8, inputs.exact, begin, end, output);
       else if (is_direct(rows)) multiply(fp8, inputs.rounded_few, begin, end, output);
       else if (rounding == kFloat32) multiply(plain, inputs.exact, begin, end, output);
@@ -219,7 +219,7 @@ struct Weight {
   }
 };
 
-// (x, live, each weight's operands) -> a product for each. The options are each weight's format, rounding and segment.
+// (x, live, each weight's operands) -> a product for each. The options are each weight's format, rounding, band and segment.
 void matmul(const Call& call) {
   const Tensor& x = call.in[0];
   const Index width = x.last(), rows = clamp(*call.in[1].as<std::int32_t>(), 0, x.shape[0]);
@@ -234,8 +234,8 @@ void matmul(const Call& call) {
   Index tiles = 0;
   const Tensor* operands = call.in + 2;
   for (Index i = 0; i < call.outputs; ++i) {
-    const float* options = call.options + 3 * i;
-    const Weight& weight = weights[i] = {Format(int(options[0])), Rounding(int(options[1])), Index(options[2]), operands, call.out + i};
+    const float* options = call.options + 4 * i;
+    const Weight& weight = weights[i] = {Format(int(options[0])), Rounding(int(options[1])), Index(options[2]), Index(options[3]), operands, call.out + i};
     operands += 1 + weight.format;
     tiles += weight.tiles();
     if (weight.rounding == kInt8) prepare(inputs.int8, 0);
@@ -244,11 +244,31 @@ void matmul(const Call& call) {
     else prepare(inputs.rounded, 3);
     fill_zeros(weight.out->as<float>() + rows * weight.out->last(), (x.shape[0] - rows) * weight.out->last());
   }
+  if (rows == 0) return;
   parallel_for(tiles, rows * width * kTile / 8, [&](Index tile) {
     const Weight* weight = weights;
     while (tile >= weight->tiles()) tile -= weight++->tiles();
     weight->multiply_tile(tile, inputs, rows, width);
   });
+}
+
+INLINE Tensor entry_of(const Tensor& tensor, Index index) {
+  Tensor entry{nullptr, tensor.item_size, tensor.rank - 1, {}};
+  for (Index axis = 0; axis < entry.rank; ++axis) entry.shape[axis] = tensor.shape[axis + 1];
+  entry.data = tensor.as<char>() + clamp(index, 0, tensor.shape[0] - 1) * entry.size() * entry.item_size;
+  return entry;
+}
+
+// (experts, x, counts, each weight's operands) -> a product for each: `matmul` for each group, on its expert's entries.
+void expert_matmul(const Call& call) {
+  Index operands = 0;
+  for (Index i = 0; i < call.outputs; ++i) operands += 1 + Index(call.options[4 * i]);
+  for (Index group = 0; group < call.in[0].size(); ++group) {
+    Tensor in[2 + 3 * kMaxWeights] = {entry_of(call.in[1], group), entry_of(call.in[2], group)}, out[kMaxWeights];
+    for (Index i = 0; i < operands; ++i) in[2 + i] = entry_of(call.in[3 + i], call.in[0].as<std::int32_t>()[group]);
+    for (Index i = 0; i < call.outputs; ++i) out[i] = entry_of(call.out[i], group);
+    matmul({in, out, call.outputs, call.options});
+  }
 }
 
 }  // namespace

@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxedge.ops.gpu.attention import attention
 from jaxedge.ops.gpu.delta import delta_commit, delta_rule
+from jaxedge.ops.gpu.experts import expert_matmul
 from jaxedge.ops.gpu.matmul import matmul
 
 log = logging.getLogger(__name__)
@@ -28,4 +29,6 @@ def _reporting(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-KERNELS = {kernel.__name__: _reporting(kernel) for kernel in (matmul, attention, delta_rule, delta_commit)}
+KERNELS = {
+    kernel.__name__: _reporting(kernel) for kernel in (matmul, expert_matmul, attention, delta_rule, delta_commit)
+}

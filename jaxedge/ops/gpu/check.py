@@ -16,7 +16,7 @@ from pallas_kernels.chips import Chip
 log = logging.getLogger(__name__)
 
 # Attention rounds its queries, weights and outputs to 16 bits. The quantizer may break a tie the other way.
-TOLERANCE = {"matmul": 2e-3, "attention": 2e-2, "delta_rule": 1e-3, "delta_commit": 1e-3}
+TOLERANCE = {"matmul": 2e-3, "expert_matmul": 2e-3, "attention": 2e-2, "delta_rule": 1e-3, "delta_commit": 1e-3}
 
 _ATTENTION, _DELTA = (6, 1, 256), (2, 1, 128)  # Qwen's head sizes
 
@@ -29,6 +29,10 @@ CHECKS: dict[str, Callable[[], list[Call]]] = {
     ],
     "nvfp4_quantizer": lambda: [examples.matmul(16, 384, (128,), "nvfp4", "nvfp4")],  # too odd a K for `tcgen05`
     "tcgen05_matmul": lambda: [examples.matmul(rows, 1280, (256, 48), "nvfp4", "nvfp4") for rows in (3, 130)],
+    "expert_matmul": lambda: [
+        examples.expert_matmul(rows, (6, 2), 640, (256, 48), storage, "16")
+        for rows, storage in ((1, "nvfp4"), (100, "nvfp4"), (9, "fp8 tiles"))
+    ],
     "attention": lambda: [
         examples.attention(Pass.full(1), (300,), _ATTENTION, "fp8"),
         examples.attention(Pass.full(1), (3,), _ATTENTION, "fp8")._replace(options={"skip": 1}),

@@ -11,7 +11,7 @@ import numpy as np
 from jaxedge import ops
 from jaxedge.ops import PAGE, Backend, DeltaUpdate, Gates, KVPages, Path, Rows
 from jaxedge.ops.backend import Op
-from jaxedge.quant import DenseWeight, Fp8Weight, Nvfp4Weight, Weight
+from jaxedge.quant import DenseWeight, Fp8Weight, Nvfp4Weight, StackedWeight, Weight
 from jaxedge.quant.activations import Activations
 from jaxedge.quant.layouts import tile
 
@@ -53,6 +53,26 @@ def matmul(
     rng = np.random.default_rng(seed)
     weights = tuple(weight(rng, (size, inputs), storage) for size in outputs)
     return Call(ops.matmul, (_normal(rng, rows, inputs), weights, np.int32(rows)), {"activations": activations})
+
+
+def expert_matmul(
+    rows: int,
+    experts: tuple[int, int],
+    inputs: int,
+    outputs: Sequence[int],
+    storage: Storage,
+    activations: Activations,
+    seed: int = 0,
+) -> Call:
+    """`experts` is (E, A). A group's padding is zeros, since kernels need not agree on its results."""
+    rng, (count, active) = np.random.default_rng(seed), experts
+    stacks = ([weight(rng, (size, inputs), storage) for _ in range(count)] for size in outputs)
+    weights = tuple(StackedWeight.of(jax.tree.map(lambda *each: np.stack(each), *stack)) for stack in stacks)
+    chosen = rng.random((rows, count)).argsort(axis=1)[:, :active].astype(np.int32)
+    groups = jax.jit(ops.Groups.of, static_argnums=2)(chosen, np.int32(rows), count)
+    in_use = np.arange(groups.rows.shape[1]) < np.asarray(groups.counts)[:, None]
+    x = _normal(rng, *in_use.shape, inputs) * in_use[:, :, None]
+    return Call(ops.expert_matmul, (x, weights, groups.experts, groups.counts), {"activations": activations})
 
 
 def weight(rng: np.random.Generator, shape: tuple[int, int], storage: Storage) -> Weight:

@@ -36,7 +36,7 @@ def matmul(
     chip = Chip.named(backend.target)
     launches: dict[Method, list[int]] = defaultdict(list)
     for index, weight in enumerate(weights):
-        if (method := _method(backend, weight, activations)) is None:
+        if (method := method_for(backend, weight, activations)) is None:
             return NotImplemented
         launches[method].append(index)
     results: dict[int, Array] = {}
@@ -45,13 +45,13 @@ def matmul(
         if method == "dense":  # XLA's own matmul is the best there is for these
             products = ops.matmul.twin(x, chosen, live, activations=activations)
         else:
-            plan = planner(chip, _problem(chip, method, len(x), chosen))
+            plan = planner(chip, problem_of(chip, method, len(x), chosen))
             products = _launch(backend, method, plan, x, chosen, live, activations)
         results.update(zip(indices, products, strict=True))
     return tuple(results[index] for index in range(len(weights)))
 
 
-def _method(backend: Backend, weight: Weight, activations: Activations) -> Method | None:
+def method_for(backend: Backend, weight: Weight, activations: Activations) -> Method | None:
     rounding = rounding_for(weight, activations)
     if isinstance(weight, DenseWeight):
         return "dense"
@@ -67,7 +67,7 @@ def _method(backend: Backend, weight: Weight, activations: Activations) -> Metho
     return None if "nvfp4_matmul" in backend.disabled else "nvfp4"
 
 
-def _problem(chip: Chip, method: Method, rows: int, weights: Sequence[Any]) -> Problem:
+def problem_of(chip: Chip, method: Method, rows: int, weights: Sequence[Any]) -> Problem:
     strips, tiles = sum(len(weight.codes) for weight in weights), weights[0].codes.shape[1]
     if method == "tcgen05":
         depth = block_scaled.DEPTH
@@ -97,7 +97,7 @@ def _launch(
             *(_round(backend, form, plan.rows, padded, weight, activations) for weight in weights), strict=True
         )
         products = [
-            kernels.Product(rounded, weight.codes, None if method == "fp8" else _tile_scales(weight))
+            kernels.Product(rounded, weight.codes, None if method == "fp8" else tile_scales(weight))
             for rounded, weight in zip(inputs, weights, strict=True)
         ]
         terms = kernels.matmul(products, live, chip=chip, form=form, plan=plan)
@@ -124,7 +124,7 @@ def _round(
     return pad_to(shuffle_columns(values.astype(jnp.bfloat16), form), rows), scales
 
 
-def _tile_scales(weight: Fp8Weight | Nvfp4Weight) -> Array:
+def tile_scales(weight: Fp8Weight | Nvfp4Weight) -> Array:
     """An NVFP4 matrix that ends in the first half of a tile has no scales for the second half."""
     return pad_to(weight.scales, 1, 2) if isinstance(weight, Nvfp4Weight) else weight.scales
 
@@ -132,4 +132,4 @@ def _tile_scales(weight: Fp8Weight | Nvfp4Weight) -> Array:
 def _scaled_product(chip: Chip, plan: Plan, x: Array, weight: Nvfp4Weight) -> block_scaled.ScaledProduct:
     codes, scales = quantize.nvfp4_codes(pad_to(x, plan.rows), nvfp4_input_scale(weight), chip=chip)
     by_block = pad_to(scales.reshape(-1, plan.rows, scales.shape[1]), 1, TILE).reshape(-1, scales.shape[1])
-    return block_scaled.ScaledProduct(codes, tile(by_block, "gpu", "nvfp4 scales"), weight.codes, _tile_scales(weight))
+    return block_scaled.ScaledProduct(codes, tile(by_block, "gpu", "nvfp4 scales"), weight.codes, tile_scales(weight))

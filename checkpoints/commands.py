@@ -1,0 +1,131 @@
+"""`jaxedge convert` and `jaxedge quantize`. JAX is imported only once the flags have been checked."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from jaxedge.errors import JaxedgeError
+
+from .atomic import check_destination, staged
+
+if TYPE_CHECKING:
+    from jaxedge.chat import Tokenizer
+    from jaxedge.loading.checkpoint import Checkpoint
+
+    from .export import Export
+
+log = logging.getLogger(__name__)
+
+Format = Literal["orbax", "modelopt", "gguf"]
+Source = Annotated[str, typer.Argument(metavar="SRC", help="A folder, a GGUF file or a hub id.")]
+Out = Annotated[Path, typer.Argument(metavar="DST", help="The folder, or the GGUF file, to write.")]
+FormatFlag = Annotated[Format | None, typer.Option(help="By default gguf for a name that ends in .gguf, or orbax.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a model that is already at DST.")]
+NoMtp = Annotated[bool, typer.Option("--no-mtp", help="Leave out the MTP head.")]
+
+LEAST_WINDOW = 16  # tokens
+
+
+def convert(
+    source: Source,
+    out: Out,
+    format: FormatFlag = None,
+    quantize: Annotated[Literal["fp8", "nvfp4"] | None, typer.Option(help="Quantize, with no calibration.")] = None,
+    exact: Annotated[bool, typer.Option("--exact", help="Write float32 where bfloat16 would round.")] = False,
+    no_mtp: NoMtp = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a model as an Orbax checkpoint, as ModelOpt-layout safetensors, or as GGUF."""
+    format = _check(source, out, format, overwrite)
+    from .export import Export
+
+    checkpoint, _ = _open(source, exact, no_mtp)
+    _write(out, format, Export.of(checkpoint, quantize, joinable=format == "modelopt"), overwrite)
+
+
+def quantize(
+    source: Source,
+    out: Out,
+    calibration: Annotated[Path, typer.Option(metavar="FILE", help="JSON Lines of conversations, or plain text.")],
+    held_out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Text to score on; by default, part of --calibration.")
+    ] = None,
+    tokens: Annotated[int, typer.Option(min=LEAST_WINDOW, help="The most tokens to calibrate on.")] = 65536,
+    held_out_tokens: Annotated[int, typer.Option(min=LEAST_WINDOW, help="The most tokens to score on.")] = 4096,
+    window: Annotated[int, typer.Option(min=LEAST_WINDOW, max=8192, help="Tokens that are read together.")] = 1024,
+    activations: Annotated[Literal["16", "nvfp4"], typer.Option(help="nvfp4 marks the result as W4A4.")] = "16",
+    lm_head: Annotated[Literal["nvfp4", "fp8"], typer.Option(help="The format of the output matrix.")] = "nvfp4",
+    format: FormatFlag = None,
+    no_mtp: NoMtp = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Quantize a model to NVFP4, making up for the rounding on calibration text, and report what is lost."""
+    format = _check(source, out, format, overwrite)
+    if format == "gguf" and activations == "nvfp4":
+        raise JaxedgeError("GGUF cannot mark a model as W4A4; drop --activations here, and give it when you load")
+    from jaxedge.chat.samples import in_windows, read_samples, take_tokens
+
+    samples, unseen = read_samples(calibration), held_out and read_samples(held_out)
+
+    from jaxedge.ops.select import select_backend
+
+    from .calibration import Calibration, check_fits
+    from .export import Export
+
+    checkpoint, tokenizer = _open(source, exact=False, no_mtp=no_mtp)
+    if any(kind == "nvfp4" for kind in checkpoint.kinds.values()):
+        raise JaxedgeError(f"{source} is in NVFP4 already; quantize the model that it was made from")
+    ids = take_tokens(samples, tokenizer, tokens + (0 if unseen else held_out_tokens))
+    if unseen:
+        scored = take_tokens(unseen, tokenizer, held_out_tokens)
+    else:
+        count = min(held_out_tokens, max(len(ids) - tokens, len(ids) // 5))
+        scored, ids = ids[:count], ids[count:][:tokens]
+    if min(len(ids), len(scored)) < LEAST_WINDOW:
+        raise JaxedgeError(f"too little text: {len(ids)} tokens to calibrate on and {len(scored)} to score on")
+    window = min(window, checkpoint.config.max_positions)
+    seen, scored = (in_windows(each, min(window, len(each))) for each in (ids, scored))
+    log.info("calibrating on %s tokens, and scoring on %s others", f"{seen.size:,}", f"{scored.size:,}")
+    check_fits(checkpoint.config, seen.size + 3 * scored.size)
+
+    run = Calibration(checkpoint, select_backend(), seen, scored, lm_head)
+    _write(out, format, Export(checkpoint, run.values(), lambda _: activations == "nvfp4"), overwrite)
+    print(f"{'on held-out text':<32}{'KL':>8}{'top-1':>9}")
+    for name, result in run.report.items():
+        print(f"{name:<32}{result['kl']:>8.4f}{result['top_1']:>9.1%}")
+
+
+def _check(source: str, out: Path, format: Format | None, overwrite: bool) -> Format:
+    is_gguf = out.suffix.lower() == ".gguf"
+    if is_gguf and format not in (None, "gguf"):
+        raise JaxedgeError(f"--format {format} writes a folder, but {out} is named like a GGUF file")
+    check_destination(out, source, overwrite)
+    return format or ("gguf" if is_gguf else "orbax")
+
+
+def _open(name: str, exact: bool, no_mtp: bool) -> tuple["Checkpoint", "Tokenizer"]:
+    from jaxedge.loading import read_tokenizer
+    from jaxedge.loading.checkpoint import Checkpoint, open_files
+    from jaxedge.loading.config import read_config, read_generation
+
+    files = open_files(name)
+    config = read_config(files)
+    config = dataclasses.replace(config, mtp=config.mtp and not no_mtp, activations="32" if exact else "16")
+    read_generation(files)  # a fault in it is better found now than in the copy
+    tokenizer = read_tokenizer(files, config)
+    return Checkpoint.open(name, files, config), tokenizer
+
+
+def _write(out: Path, format: Format, export: "Export", overwrite: bool) -> None:
+    from jaxedge.memory import format_size
+
+    from .to_folder import write_modelopt, write_orbax
+    from .to_gguf import write_gguf
+
+    with staged(out, export.source.name, overwrite) as path:
+        {"orbax": write_orbax, "modelopt": write_modelopt, "gguf": write_gguf}[format](path, export)
+        size = sum(each.stat().st_size for each in [path, *path.rglob("*")] if each.is_file())
+    print(f"wrote {out} ({format}, {format_size(size)})")

@@ -1,0 +1,81 @@
+"""A model on its way to a file. Parameters come one at a time, so no writer holds the whole of it."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import ml_dtypes
+import numpy as np
+
+from jaxedge.loading import plan
+from jaxedge.loading.checkpoint import Checkpoint
+from jaxedge.loading.plan import Parameter
+from jaxedge.loading.stored import dequantize
+from jaxedge.loading.weights import read_parameter, read_peaks
+from jaxedge.progress import track
+from jaxedge.quant import DenseWeight, StackedWeight, Weight, as_weight
+
+Value = Weight | np.ndarray  # in the "rows" layout, and in NumPy arrays
+Values = Iterator[tuple[Parameter, Value]]
+
+ROWS = 4096  # decoded at a time
+# vLLM and TensorRT join each of these sets into one matrix, with one global scale.
+_JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("in_proj_qkv", "in_proj_z"))
+
+
+@dataclass(frozen=True)
+class Export:
+    source: Checkpoint
+    values: Values
+    rounds_inputs: Callable[[Parameter], bool]  # whether a matrix's input scale is meant to be used
+
+    @classmethod
+    def of(cls, source: Checkpoint, quantize: plan.Quantize | None, joinable: bool) -> "Export":
+        """The weights that `load` would give, unless they must be `joinable`."""
+
+        def values() -> Values:
+            for parameter in track(list(source.stored), f"Converting {source.name}", size=lambda each: each.size):
+                stored = source.stored[parameter]
+                format, _ = parameter.storage(source.config, quantize, stored[0].kind)
+                is_new = parameter.is_matrix and format == "nvfp4" != stored[0].kind
+                peaks = shared_peaks(source, parameter) if joinable and is_new else None
+                yield parameter, read_parameter(parameter, stored, source.config, quantize, peaks=peaks)
+
+        return cls(source, values(), lambda each: each in source.stored and source.stored[each][0].rounds_inputs)
+
+    def with_plain_embedding(self) -> "Export":
+        """Other engines cannot look rows up in a scaled matrix. A tied one becomes `lm_head`, as it is."""
+
+        def values() -> Values:
+            head: dict[Parameter, Value] = {}
+            for parameter, value in self.values:
+                if parameter.path == ("embed_tokens",) and not isinstance(value, DenseWeight):
+                    head[Parameter(("lm_head",), parameter.shape)] = value
+                    plain: Any = np.concatenate([run.astype(ml_dtypes.bfloat16) for run in in_floats(value)])
+                    value = as_weight(plain)
+                head.pop(parameter, None)
+                yield parameter, value
+            yield from head.items()
+
+        return dataclasses.replace(self, values=values())
+
+
+def shared_peaks(source: Checkpoint, parameter: Parameter) -> list[np.float32]:
+    """For each expert, the largest magnitude in this matrix and in those that other engines join it with."""
+    names = next((names for names in _JOINED if parameter.path[-1] in names), parameter.path[-1:])
+    paths = [(*parameter.path[:-1], name) for name in names]
+    return list(np.max([read_peaks(stored) for each, stored in source.stored.items() if each.path in paths], axis=0))
+
+
+def matrices(weight: Any) -> list[Any]:
+    """Each expert's, or the only one."""
+    if not isinstance(weight, StackedWeight):
+        return [weight]
+    return [weight.pick(expert) for expert in range(len(jax.tree.leaves(weight)[0]))]
+
+
+def in_floats(matrix: Any) -> Iterator[np.ndarray]:
+    for start in range(0, matrix.shape[0], ROWS):
+        yield np.asarray(dequantize(matrix.take(np.arange(start, min(start + ROWS, matrix.shape[0])))))

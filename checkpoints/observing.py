@@ -1,0 +1,96 @@
+"""Runs one block of a model on one window of tokens, and gathers what its matrices are fed."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+from jax import Array
+from jaxtyping import Float32
+
+from jaxedge import ops
+from jaxedge.model.cache import new_cache
+from jaxedge.model.config import Config
+from jaxedge.model.head import Head
+from jaxedge.model.layers import KV_SCALES, Context, DecoderLayer
+from jaxedge.quant import as_weight
+
+Path = tuple[str, ...]
+Params = dict[str, Any]
+# Takes a config, its own parameters and a window. Gives its result and what it sowed.
+Step = Callable[[Config, Params, Any], tuple[Array, dict[str, Any]]]
+
+
+class Seen(NamedTuple):
+    """Of the input that some matrices share. KV has only a peak."""
+
+    peak: Float32[Array, ""]
+    hessian: Float32[Array, "#E K K"] | None
+
+
+def layer(config: Config, params: Params, x: Float32[Array, "T D"]) -> tuple[Float32[Array, "T D"], dict[str, Any]]:
+    state, context = _start(config, "full_attention" if "self_attn" in params else "linear_attention", len(x))
+    result: Any = DecoderLayer(config).apply(
+        {"params": params}, x[None], jnp.zeros_like(x)[None], state, context, mutable="intermediates"
+    )
+    (x, update, _), sown = result
+    return (x + update)[0], sown["intermediates"]
+
+
+def final_norm(config: Config, params: Params, x: Float32[Array, "T D"]) -> tuple[Array, dict[str, Any]]:
+    offset = float(config.zero_centred_norms)
+    hidden = ops.norm(config.backend, x, params["norm"], eps=config.norm_eps, offset=offset)
+    return hidden, {"lm_head": (hidden,)}
+
+
+def mtp_head(config: Config, params: Params, pair: tuple[Array, Array]) -> tuple[Array, dict[str, Any]]:
+    """From a window's embeddings and final hidden states."""
+    embedded, hidden = pair[0][None, 1:], pair[1][None, :-1]
+    state, context = _start(config, "full_attention", hidden.shape[1])
+    result: Any = Head(config).apply({"params": params}, embedded, hidden, state, context, mutable="intermediates")
+    (guesses, _), sown = result
+    return guesses[0], sown["intermediates"]
+
+
+def unembed(config: Config, params: Params, hidden: Float32[Array, "T D"]) -> tuple[Array, dict[str, Any]]:
+    matrices, live = (as_weight(params["lm_head"]),), jnp.int32(len(hidden))
+    return ops.matmul(config.backend, hidden, matrices, live, activations=config.activations)[0], {}
+
+
+@functools.partial(jax.jit, static_argnames=["step", "config"])
+def run(step: Step, config: Config, params: Params, window: Any) -> Array:
+    return step(config, params, window)[0]
+
+
+@functools.partial(jax.jit, static_argnames=["step", "config"], donate_argnames="so_far")
+def observe(step: Step, config: Config, params: Params, window: Any, so_far: dict[Path, Seen]) -> dict[Path, Seen]:
+    """The last part of a key names all the matrices that share the input, with spaces between."""
+    totals = {}
+    for path, (value,) in traverse_util.flatten_dict(step(config, params, window)[1]).items():
+        new = _see(path[-1], value, config)
+        old = so_far.get(path, jax.tree.map(jnp.zeros_like, new))
+        totals[path] = Seen(jnp.maximum(old.peak, new.peak), jax.tree.map(jnp.add, old.hessian, new.hessian))
+    return totals
+
+
+def _see(name: str, x: Any, config: Config) -> Seen:
+    if name in KV_SCALES:
+        return Seen(jnp.abs(x).max(), None)
+    if isinstance(x, tuple):
+        x, groups = x
+        x = jnp.where((jnp.arange(x.shape[1])[None] < groups.counts[:, None])[:, :, None], x, 0)
+        if name == "down_proj" and config.mixture:  # each expert has inputs of its own; the others read the same
+            products = jnp.einsum("qrk,qrl->qkl", x, x, precision="highest")
+            return Seen(jnp.abs(x).max(), jax.ops.segment_sum(products, groups.experts, config.mixture.experts))
+    x = x.reshape(-1, x.shape[-1])
+    return Seen(jnp.abs(x).max(), jnp.dot(x.T, x, precision="highest")[None])
+
+
+def _start(config: Config, kind: Any, size: int) -> tuple[Any, Context]:
+    """A window follows nothing, so its cache is empty."""
+    cache = new_cache(dataclasses.replace(config, layer_types=(kind,), mtp=False), 1)
+    rows = ops.Rows.chains(jnp.zeros(1, jnp.int32), jnp.full(1, size, jnp.int32), size)
+    return cache.layers[0], Context.of(cache, rows)

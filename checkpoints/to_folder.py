@@ -1,0 +1,159 @@
+"""Writes a model as a folder under ModelOpt's tensor names, with the tensors in safetensors or in Orbax."""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from jaxedge.files import read_json
+from jaxedge.loading import orbax
+from jaxedge.loading.matching import key_of
+from jaxedge.loading.plan import Parameter
+from jaxedge.loading.scheme import MODELOPT_FILE
+from jaxedge.loading.tensors import FLOATS
+from jaxedge.model.layers import KV_SCALES
+from jaxedge.quant import DenseWeight, Fp8Weight, StackedWeight, Weight
+
+from .export import Export, matrices
+from .folders import copy_small_files, in_shards, write_json, write_safetensors
+
+Tensors = Iterator[tuple[str, np.ndarray]]
+
+
+def write_orbax(out: Path, export: Export) -> None:
+    import orbax.checkpoint as ocp  # slow to import
+
+    folder = _Folder(out, export)
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=False, use_compression=False)
+    logging.getLogger("absl").addFilter(_is_news)
+    with ocp.Checkpointer(handler) as checkpointer:
+        for number, shard in enumerate(in_shards(folder.tensors(stacked=True))):
+            try:
+                checkpointer.save((out / orbax.WEIGHTS / f"{number:05}").resolve(), shard)
+            except ValueError as error:  # how TensorStore reports a full disk
+                raise OSError(str(error)[:300]) from error
+    for marker in (out / orbax.WEIGHTS).glob("*/commit_success.txt"):  # Orbax writes the folder's full path there
+        marker.write_text("")
+    write_json(out / orbax.MANIFEST, {"format": orbax.VERSION})
+    folder.finish()
+    orbax.list_tensors(out)  # should another Orbax lay arrays out otherwise, this is the time to learn it
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax warns on each save that is not in its OCDBT layout."""
+    return "merge of OCDBT" not in record.getMessage()
+
+
+def write_modelopt(out: Path, export: Export) -> None:
+    """The vision tower goes along, since other engines want it if the config names it."""
+    source, folder = export.source, _Folder(out, export.with_plain_embedding())
+
+    def tensors() -> Tensors:
+        yield from folder.tensors(stacked=False)
+        for tensor in source.tensors:
+            if key_of(tensor).startswith("visual.") and tensor.dtype in FLOATS:
+                yield tensor.name, tensor.read().reshape(tensor.shape)
+
+    write_safetensors(out, tensors())
+    for path in source.files.glob("*preprocessor_config.json") if isinstance(source.files, Path) else ():
+        shutil.copyfile(path, out / path.name)
+    folder.finish()
+
+
+class _Folder:
+    """Notes each module's format as its tensors go by, for the config."""
+
+    def __init__(self, out: Path, export: Export) -> None:
+        self._out, self._export, files = out, export, export.source.files
+        out.mkdir()
+        if isinstance(files, Path):
+            copy_small_files(files, out)
+        else:
+            for name in ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"):
+                (out / name).write_bytes((files / name).read_bytes())
+        self._config = read_json(out / "config.json")
+        self._algorithms: dict[str, str | None] = {}
+        self._has_kv_scales = False
+
+    def tensors(self, stacked: bool) -> Tensors:
+        for parameter, value in self._export.values:
+            if not isinstance(value, Weight):
+                yield self._vector(parameter, value)
+                continue
+            each = value.each if isinstance(value, StackedWeight) else value
+            module = self._name(parameter).rpartition(".")[0] if parameter.is_stack else self._name(parameter)
+            self._algorithms[module] = _algorithm(each, self._export.rounds_inputs(parameter))
+            parts = [(parameter, each)] if stacked else zip(parameter.experts(), matrices(value), strict=True)
+            for part, matrix in parts:
+                for suffix, array in _arrays(matrix, is_foreign=not stacked).items():
+                    yield f"{self._name(part)}.{suffix}", np.asarray(array)
+
+    def finish(self) -> None:
+        """Writes what the config says of the weights."""
+        config, inner = self._config, self._config.get("text_config") or self._config
+        for level in (config, inner):
+            level.pop("quantization_config", None)
+            level["tie_word_embeddings"] = "lm_head" not in self._algorithms
+        if not self._export.source.config.mtp and "mtp_num_hidden_layers" in inner:
+            inner["mtp_num_hidden_layers"] = 0
+        if any(self._algorithms.values()):
+            producer, described = {"name": "jaxedge", "version": metadata.version("jaxedge")}, self._describe()
+            write_json(self._out / MODELOPT_FILE, {"producer": producer, "quantization": described})
+            ignored = described["exclude_modules"]
+            config["quantization_config"] = {"quant_method": "modelopt", **described, "ignore": ignored}
+        write_json(self._out / "config.json", config)
+
+    def _describe(self) -> dict[str, Any]:
+        def entry(algorithm: str) -> dict[str, Any]:
+            return {"quant_algo": algorithm} | ({"group_size": 16} if "NVFP4" in algorithm else {})
+
+        packed = {module: algorithm for module, algorithm in self._algorithms.items() if algorithm}
+        if len(kinds := set(packed.values())) == 1:
+            described = entry(kinds.pop())
+        else:
+            layers = {module: entry(algorithm) for module, algorithm in packed.items()}
+            described = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+        plain = [module for module in self._algorithms if module not in packed]
+        plain += ["lm_head"] * ("lm_head" not in self._algorithms) + ["*conv1d", "*visual*"]
+        return described | {"kv_cache_quant_algo": "FP8" if self._has_kv_scales else None, "exclude_modules": plain}
+
+    def _name(self, parameter: Parameter) -> str:
+        prefix = "model.language_model." if self._config.get("text_config") else "model."
+        return parameter.module if parameter.path[0] in ("mtp", "lm_head") else prefix + parameter.module
+
+    def _vector(self, parameter: Parameter, value: np.ndarray) -> tuple[str, np.ndarray]:
+        name = self._name(parameter) + parameter.name.removeprefix(parameter.module)
+        if (last := parameter.path[-1]) in KV_SCALES:
+            self._has_kv_scales = True
+            return name.replace(last, f"{last[0]}_proj.{last}"), value
+        value = value.T[:, None].copy() if parameter.is_conv else value
+        narrow = value.astype(ml_dtypes.bfloat16)
+        return name, narrow if (narrow.astype(np.float32) == value).all() else value
+
+
+def _algorithm(matrix: Any, rounds_inputs: bool) -> str | None:
+    if isinstance(matrix, DenseWeight):
+        return None
+    if not isinstance(matrix, Fp8Weight):
+        return "NVFP4" if rounds_inputs and matrix.input_scale is not None else "W4A16_NVFP4"
+    return {matrix.shape: "FP8", (1, matrix.shape[1]): "FP8_PER_CHANNEL_PER_TOKEN"}.get(matrix.block, "FP8_PB_WO")
+
+
+def _arrays(matrix: Any, is_foreign: bool) -> dict[str, np.ndarray]:
+    if isinstance(matrix, DenseWeight):
+        return {"weight": np.asarray(matrix.values)}
+    if isinstance(matrix, Fp8Weight):
+        scales = matrix.scales
+        if is_foreign:  # ModelOpt's own shapes
+            shapes: dict[Any, tuple[int, ...]] = {"FP8": (), "FP8_PB_WO": (len(scales), 1, -1, 1)}
+            scales = scales.reshape(shapes.get(_algorithm(matrix, False), (-1,)))
+        arrays: dict[str, Any] = {"weight": matrix.codes.view(ml_dtypes.float8_e4m3fn), "weight_scale": scales}
+    else:
+        scales = matrix.scales.view(ml_dtypes.float8_e4m3fn)
+        arrays = {"weight": matrix.codes, "weight_scale": scales, "weight_scale_2": matrix.global_scale}
+    return arrays if matrix.input_scale is None else arrays | {"input_scale": matrix.input_scale}

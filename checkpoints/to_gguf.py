@@ -1,0 +1,88 @@
+"""Writes a model as one GGUF file. Floats and NVFP4 go as they are; FP8, which few builds read, goes as Q8_0."""
+
+import collections
+import logging
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from jaxedge.loading.gguf import layout
+from jaxedge.loading.gguf.architecture import add_architecture
+from jaxedge.loading.plan import Parameter
+from jaxedge.model.config import Config
+from jaxedge.model.layers import KV_SCALES
+from jaxedge.quant import DenseWeight, Nvfp4Weight, Weight
+from jaxedge.quant.numbers import BLOCK
+
+from .export import Export, Value, in_floats, matrices
+from .gguf_vocabulary import add_vocabulary
+
+log = logging.getLogger(__name__)
+
+_FILE_TYPES = {Type.F32: 0, Type.Q8_0: 7, Type.BF16: 32, Type.NVFP4: 39}  # llama.cpp's `llama_ftype`
+
+
+def write_gguf(out: Path, export: Export) -> None:
+    config = export.source.config
+    writer = gguf.GGUFWriter(out, layout.architecture(config), use_temp_file=True)
+    writer.add_name(Path(export.source.name).name)
+    sizes: collections.Counter[Type] = collections.Counter()
+    with tempfile.TemporaryFile(dir=out.parent) as spool:  # the usual temporary folder may be small, or in memory
+        writer.temp_file = spool  # type: ignore[assignment]
+        add_architecture(writer, config)
+        add_vocabulary(writer, export.source.files, config)
+        for parameter, value in export.with_plain_embedding().values:
+            for name, array, kind in _tensors(parameter, value, config):
+                array = np.ascontiguousarray(array)
+                writer.add_tensor(name, array if kind == Type.F32 else array.view(np.uint8), raw_dtype=kind)
+                sizes[kind] += array.nbytes
+        writer.add_file_type(_FILE_TYPES[sizes.most_common()[0][0]])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        finally:
+            writer.close()
+    if Type.Q8_0 in sizes:
+        log.info("FP8 matrices, and NVFP4 ones whose width 64 does not divide, were written as Q8_0")
+
+
+def _tensors(parameter: Parameter, value: Value, config: Config) -> Iterator[tuple[str, np.ndarray, Type]]:
+    if parameter.path[-1] in KV_SCALES:  # only the newest builds accept them
+        return
+    name, rows = layout.name_of(parameter, config), layout.row_order(parameter, config)
+    if not isinstance(value, Weight):
+        value = value.T if parameter.is_conv else value + np.float32(layout.norm_offset(parameter, config))
+        value = -np.exp(value) if parameter.path[-1] == "A_log" else value
+        yield name, value if rows is None else value[rows], Type.F32
+        return
+    experts = matrices(value)
+    encoded = [_encode(parameter, matrix, layout.column_order(parameter, config)) for matrix in experts]
+    arrays, kind = [array if rows is None else array[rows] for array, _ in encoded], encoded[0][1]
+    array = np.stack(arrays) if parameter.is_stack else arrays[0]
+    yield name, array.reshape(*layout.shape_of(parameter)[:-1], -1), kind
+    for suffix, field in (("scale", "global_scale"), ("input_scale", "input_scale")):
+        if kind == Type.NVFP4 and getattr(experts[0], field) is not None:
+            yield name.replace("weight", suffix), np.array([getattr(matrix, field) for matrix in experts]), Type.F32
+
+
+def _encode(parameter: Parameter, matrix: Any, columns: np.ndarray | None) -> tuple[np.ndarray, Type]:
+    def in_order(array: np.ndarray) -> np.ndarray:
+        return array if columns is None else array.take(columns, axis=1)
+
+    width, is_router = matrix.shape[1], parameter.path[-1] in ("gate", "shared_expert_gate")
+    if isinstance(matrix, DenseWeight) and matrix.values.dtype != np.float32 and not is_router:
+        return in_order(np.asarray(matrix.values)), Type.BF16
+    fits = width % layout.NVFP4_BLOCK == 0 and layout.moves_whole_blocks(columns) and not is_router
+    if isinstance(matrix, Nvfp4Weight) and fits:
+        order: Any = slice(None) if columns is None else columns[::BLOCK] // BLOCK
+        codes = np.asarray(matrix.codes).reshape(matrix.shape[0], -1, BLOCK // 2)
+        return layout.join_nvfp4(codes[:, order], np.asarray(matrix.scales)[:, order]), Type.NVFP4
+    kind = Type.F32 if isinstance(matrix, DenseWeight) or is_router or width % 32 else Type.Q8_0
+    return np.concatenate([gguf.quantize(in_order(run), kind) for run in in_floats(matrix)]), kind

@@ -1,0 +1,61 @@
+"""Tokens to calibrate or score a model on, from conversations or plain text."""
+
+import random
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Int32
+
+from jaxedge.chat.prompt import Prompter
+from jaxedge.chat.tokenizer import Tokenizer
+from jaxedge.chat.transcripts import Transcript, check_size, read_entries, read_transcripts
+from jaxedge.errors import JaxedgeError, RequestError
+from jaxedge.files import read_text
+
+PIECE = 8192  # characters of plain text that stay together
+
+Sample = Transcript | str
+
+
+def read_samples(path: Path) -> list[Sample]:
+    """Conversations, records with a "text", or pieces of any other file. They come in a fixed shuffled order."""
+    check_size(path)
+    text = read_text(path).strip()
+    samples: list[Sample]
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text.startswith(('{"', '[{"')):
+        entries = [entry for _, entry in read_entries(path)]
+        is_text = all(isinstance(each, dict) and isinstance(each.get("text"), str) for each in entries)
+        samples = [each["text"] for each in entries] if is_text else [*read_transcripts(path)]
+    else:
+        samples = [text[start : start + PIECE] for start in range(0, len(text), PIECE)]
+    if not any(samples):
+        raise JaxedgeError(f"{path} holds no text")
+    random.Random(0).shuffle(samples)
+    return samples
+
+
+def take_tokens(samples: list[Sample], tokenizer: Tokenizer, count: int) -> Int32[np.ndarray, " n"]:
+    """Up to `count` tokens of the samples, end to end. Conversations are rendered as the server would."""
+    ids: list[int] = []
+    for sample in _tokenize(samples, tokenizer):
+        ids += sample
+        if len(ids) >= count:
+            break
+    return np.array(ids[:count], np.int32)
+
+
+def in_windows(ids: Int32[np.ndarray, " n"], size: int) -> Int32[np.ndarray, "windows size"]:
+    return ids[: len(ids) // size * size].reshape(-1, size)
+
+
+def _tokenize(samples: list[Sample], tokenizer: Tokenizer) -> Iterator[list[int]]:
+    prompter = Prompter(tokenizer)
+    for sample in samples:
+        try:
+            if isinstance(sample, str):
+                yield tokenizer.encode(sample, framed=True, literal=True)
+            else:
+                yield list(prompter.chat(sample.messages, sample.tools, False, {"preserve_thinking": True}).ids)
+        except RequestError as error:
+            raise JaxedgeError(f"a sample cannot be tokenized: {error}") from error

@@ -1,0 +1,89 @@
+"""A checkpoint in any format, opened and checked, with none of its weights read."""
+
+import collections
+import dataclasses
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax import traverse_util
+
+from jaxedge.files import Folder
+from jaxedge.loading import orbax, plan, safetensors
+from jaxedge.loading.gguf import GgufModel
+from jaxedge.loading.matching import Matched, is_mtp, key_of, match_tensors
+from jaxedge.loading.scheme import read_scheme
+from jaxedge.loading.sources import locate
+from jaxedge.loading.tensors import FLOATS, Tensor
+from jaxedge.loading.weights import read_parameter
+from jaxedge.memory import format_size, tree_bytes
+from jaxedge.model.config import Config
+from jaxedge.model.trunk import Weights
+from jaxedge.progress import track
+
+log = logging.getLogger(__name__)
+
+
+def open_files(name: str) -> Folder:
+    """The config, tokenizer and template. They come first, so that a model that cannot run is not downloaded."""
+    path = locate(name, weights=False)
+    return path if path.is_dir() else GgufModel(path)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    files: Folder
+    config: Config
+    tensors: list[Tensor]  # all of them, used or not
+    stored: Matched
+
+    @classmethod
+    def open(cls, name: str, files: Folder, config: Config) -> "Checkpoint":
+        scheme = read_scheme(files)
+        tensors = files.list_tensors(config) if isinstance(files, GgufModel) else list_tensors(locate(name))
+        if config.mtp and not any(map(is_mtp, tensors)):  # transformers drops the head, and keeps it in the config
+            log.info("%s was saved without its MTP head", name)
+            config = dataclasses.replace(config, mtp=False)
+        packed = {"lm_head.weight_scale", "lm_head.weight_scale_inv"}
+        if config.tied_embeddings and any(key_of(tensor) in packed for tensor in tensors):
+            config = dataclasses.replace(config, tied_embeddings=False)  # a quantizer has parted the two
+        return cls(name, files, config, tensors, match_tensors(config, tensors, name, scheme))
+
+    @property
+    def kinds(self) -> dict[plan.Parameter, str]:
+        return {parameter: stored[0].kind for parameter, stored in self.stored.items()}
+
+    def read(self, quantize: plan.Quantize | None) -> Weights:
+        config = self.config
+        plan.check_fits(config, quantize, self.kinds, self.name)
+        params: dict[tuple[str, ...], Any] = {}
+        for parameter in track(list(self.stored), f"Loading {self.name}", size=lambda parameter: parameter.size):
+            stored = self.stored[parameter]
+            scaled = stored[0].rounds_inputs or config.activations == "nvfp4"
+            value = read_parameter(parameter, stored, config, quantize, input_scales=scaled)
+            params[parameter.path] = jax.device_put(value, may_alias=True)
+        weights = Weights(traverse_util.unflatten_dict(params), config)
+        log.info("loaded %s: %s of weights, %s", self.name, format_size(tree_bytes(weights)), self.describe(quantize))
+        return weights
+
+    def describe(self, quantize: plan.Quantize | None) -> str:
+        """What each kind of matrix becomes in memory."""
+        sizes: collections.Counter[tuple[str, str]] = collections.Counter()
+        for parameter, kind in self.kinds.items():
+            if parameter.is_matrix:
+                format, _ = parameter.storage(self.config, quantize, kind)
+                kind = FLOATS[kind].name if kind in FLOATS else kind
+                sizes[kind, format] += tree_bytes(parameter.stored(self.config, quantize, self.kinds[parameter]))
+        parts = [
+            f"{format_size(size)} of {kind}" + (f" as {format}" if format != kind else "")
+            for (kind, format), size in sizes.most_common()
+        ]
+        is_rounded_twice = any(format == "nvfp4" and kind.isupper() for kind, format in sizes)
+        return ", ".join(parts) + "; --quantize fp8 stays closer to the file" * (is_rounded_twice and not quantize)
+
+
+def list_tensors(folder: Path) -> list[Tensor]:
+    return (orbax if (folder / orbax.MANIFEST).exists() else safetensors).list_tensors(folder)

@@ -1,0 +1,54 @@
+"""A GGUF file, made to look like a checkpoint's folder."""
+
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxedge.loading.fields import Fields
+from jaxedge.loading.gguf import config, tensors, vocabulary
+from jaxedge.loading.gguf.header import read_headers
+from jaxedge.loading.tensors import Tensor
+from jaxedge.model.config import Config
+
+
+class GgufModel:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        metadata, self._tensors = read_headers(path)
+        fields = Fields(path, metadata)
+        self._documents: dict[str, Callable[[], dict[str, Any]]] = {
+            "config.json": functools.partial(config.model_config, fields, self._tensors),
+            "generation_config.json": functools.partial(config.generation_config, fields),
+            "tokenizer.json": functools.partial(vocabulary.tokenizer_spec, fields),
+            "tokenizer_config.json": functools.partial(config.tokenizer_config, fields),
+            # llama.cpp leaves input scales unused on most hardware, and the file does not say that they are meant.
+            "hf_quant_config.json": lambda: {"quant_algo": "W4A16_NVFP4"},
+        }
+
+    def __truediv__(self, name: str) -> "_Document":
+        return _Document(self.path, self._documents.get(name))
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def list_tensors(self, config: Config) -> list[Tensor]:
+        return tensors.list_tensors(self.path, self._tensors, config)
+
+
+@dataclass(frozen=True)
+class _Document:
+    path: Path
+    content: Callable[[], dict[str, Any]] | None
+
+    def exists(self) -> bool:
+        return self.content is not None
+
+    def read_bytes(self) -> bytes:
+        assert self.content is not None
+        return json.dumps(self.content(), ensure_ascii=False).encode()
+
+    def __str__(self) -> str:
+        return f"{self.path}'s metadata"

@@ -1,0 +1,127 @@
+"""The metadata and the list of tensors at the start of a GGUF file.
+
+The `gguf` package's reader takes many seconds over Qwen's vocabulary, and trusts the counts that a file claims.
+"""
+
+import math
+import os
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from jaxedge.errors import CheckpointError
+from jaxedge.loading.sources import SHARD
+from jaxedge.loading.tensors import Tensor, check_size
+
+MAX_HEADER = 2**28  # bytes; Qwen's has 11 MB
+MAX_ENTRIES = 2**22  # in a list
+FP8 = 43  # a type that is newer than the `gguf` package
+
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _LIST = 8, 9
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A tensor's bytes, with a row's on the last axis."""
+
+    raw: Tensor
+    kind: str  # such as "Q4_K"
+    shape: tuple[int, ...]  # in values, outermost axis first
+
+
+def read_headers(path: Path) -> tuple[dict[str, Any], dict[str, Blocks]]:
+    """Of a file, or of all the parts of one that was split."""
+    paths = [path]
+    if shard := SHARD.search(path.name):
+        numbers = range(1, max(int(shard[2]), 1) + 1)
+        paths = [path.with_name(SHARD.sub(f"-{number:05}-of-{shard[2]}", path.name)) for number in numbers]
+    metadata: dict[str, Any] = {}
+    tensors: dict[str, Blocks] = {}
+    for part in paths:
+        try:
+            with part.open("rb") as file:
+                values, listed = _Reader(part, file).header()
+        except OSError as error:
+            raise CheckpointError(f"cannot read {part}: {error.strerror}") from error
+        metadata = values | metadata
+        for blocks in listed:
+            if tensors.setdefault(blocks.raw.name, blocks) is not blocks:
+                raise CheckpointError(f"{path} holds {blocks.raw.name} twice")
+    if (count := metadata.get("split.count", 0)) not in (0, len(paths)):
+        raise CheckpointError(f"{path} is one of {count!r:.20} parts, whose names must end like -00001-of-00002.gguf")
+    return metadata, tensors
+
+
+class _Reader:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self._path, self._file, self._size, self._at = path, file, os.fstat(file.fileno()).st_size, 0
+
+    def header(self) -> tuple[dict[str, Any], list[Blocks]]:
+        if (magic := self._bytes(4)) != b"GGUF":
+            cause = "a Git LFS pointer, not the weights; run `git lfs pull`" if magic == b"vers" else "not a GGUF file"
+            raise CheckpointError(f"{self._path} is {cause}")
+        if (version := self._number("I")) not in (2, 3):
+            raise CheckpointError(f"{self._path} is GGUF version {version}; jaxedge reads 2 and 3, little-endian")
+        tensors, keys = self._count(), self._count()
+        metadata = {self._string(): self._value(self._number("I")) for _ in range(keys)}
+        listed = [(self._string(), self._shape(), self._number("I"), self._number("Q")) for _ in range(tensors)]
+        if type(alignment := metadata.get("general.alignment", 32)) is not int or alignment < 1:
+            raise self._corrupt("general.alignment is not a positive number")
+        start = self._at + -self._at % alignment
+        blocks = [self._blocks(name, shape, kind, start + offset) for name, shape, kind, offset in listed]
+        check_size(self._path, self._size, max((each.raw.offset + each.raw.size for each in blocks), default=0))
+        return metadata, blocks
+
+    def _blocks(self, name: str, shape: tuple[int, ...], kind: int, offset: int) -> Blocks:
+        import gguf  # a GPU machine may lack it, and need no GGUF
+
+        known = {int(each): (each.name, *sizes) for each, sizes in gguf.GGML_QUANT_SIZES.items()}
+        if kind not in (known := known | {FP8: ("F8_E4M3", 1, 1)}):
+            raise CheckpointError(f"{self._path}: {name} is of type {kind}, which the gguf package does not know")
+        label, values, size = known[kind]
+        if shape[-1] % values or not math.prod(shape):
+            raise self._corrupt(f"{name} has shape {list(shape)}, which is not whole blocks of {label}")
+        return Blocks(Tensor(name, "U8", (*shape[:-1], shape[-1] // values * size), self._path, offset), label, shape)
+
+    def _shape(self) -> tuple[int, ...]:
+        if (rank := self._number("I")) > 4:
+            raise self._corrupt(f"a tensor has {rank} axes")
+        return tuple([self._number("Q") for _ in range(rank)][::-1]) or (1,)
+
+    def _value(self, kind: int) -> Any:
+        if kind in _NUMBERS:
+            value = self._number(_NUMBERS[kind])
+            return float(str(np.float32(value))) if _NUMBERS[kind] == "f" else value  # so that 1e-6 is 1e-6
+        if kind == _STRING:
+            return self._string()
+        if kind == _LIST and (kind := self._number("I")) == _STRING:
+            return [self._string() for _ in range(self._count())]
+        if kind not in _NUMBERS:
+            raise self._corrupt(f"a value is of type {kind}")
+        form = struct.Struct(f"<{self._count()}{_NUMBERS[kind]}")
+        return list(form.unpack(self._bytes(form.size)))
+
+    def _string(self) -> str:
+        return self._bytes(self._number("Q")).decode(errors="replace")
+
+    def _count(self) -> int:
+        if (count := self._number("Q")) > MAX_ENTRIES:
+            raise self._corrupt(f"a list has {count:,} entries, and the limit is {MAX_ENTRIES:,}")
+        return count
+
+    def _number(self, code: str) -> Any:
+        return struct.unpack("<" + code, self._bytes(struct.calcsize("<" + code)))[0]
+
+    def _bytes(self, count: int) -> bytes:
+        self._at += count
+        if self._at > MAX_HEADER:
+            raise self._corrupt(f"it is longer than {MAX_HEADER // 2**20} MiB")
+        check_size(self._path, self._size, self._at)
+        return self._file.read(count)
+
+    def _corrupt(self, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self._path} has a corrupt header: {cause}")

@@ -1,0 +1,125 @@
+"""`jaxedge quantize`, its rounding, and its calibration files."""
+
+import json
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jaxedge
+from jaxedge import JaxedgeError
+from jaxedge.chat.samples import read_samples, take_tokens
+from jaxedge.checkpoints.commands import quantize
+from jaxedge.checkpoints.rounding import factorize, round_rows
+from jaxedge.quant import Nvfp4Weight
+from jaxedge.quant.quality import divergence
+from tests.loading.checks import flat, floats
+from tests.model.test_parity import logits_of
+from tests.speculation.conftest import CASES
+
+from .conftest import conversation
+
+
+@pytest.fixture
+def text(parrot, tmp_path):
+    (path := tmp_path / "text.txt").write_text(" ".join(parrot.tokenizer.decode(case["prompt_ids"]) for case in CASES))
+    return path
+
+
+def test_rounding_makes_up_for_its_errors():
+    """300 columns are two panels, and end in part of a block."""
+    rng = np.random.default_rng(0)
+    weights, mixing = rng.standard_normal((40, 300), np.float32), rng.standard_normal((30, 300), np.float32)
+    seen, unseen = rng.standard_normal((2, 2000, 30), np.float32) @ mixing + rng.standard_normal(
+        (2, 2000, 300), np.float32
+    )
+    plain = jax.jit(Nvfp4Weight.encode)(weights)
+
+    def rounded(inputs):
+        codes, scales = round_rows(weights, factorize(inputs.T @ inputs), 1.5 * plain.global_scale)
+        return floats(plain.replace(codes=codes, scales=scales, global_scale=1.5 * plain.global_scale))
+
+    def loss(inputs, matrix):
+        return np.square(inputs @ (matrix - weights).T).sum()
+
+    assert loss(unseen, rounded(seen)) < 0.25 * loss(unseen, floats(plain))
+    for blind in (np.eye(2000, 300, dtype=np.float32), 0 * seen):  # only the search for scales is left
+        assert loss(np.eye(300), rounded(blind)) < 0.8 * loss(np.eye(300), floats(plain))
+
+
+@pytest.mark.slow
+def test_the_parrot_calibrated_beats_plain_nvfp4_and_the_report_is_true(parrot_path, parrot, text, tmp_path, capsys):
+    options = {"held_out": text, "tokens": 1024, "held_out_tokens": 128, "window": 128, "activations": "nvfp4"}
+    quantize(str(parrot_path), out := tmp_path / "out", text, **options)
+    report = dict(re.findall(r"^(\S.*?) +(\d\.\d+) +[\d.]+%$", capsys.readouterr().out, re.MULTILINE))
+    assert len(report) == 4 and "MTP head, W4A16" in report
+
+    ids = take_tokens(read_samples(text), parrot.tokenizer, 128)
+
+    def kl(*arguments, **options):
+        return float(divergence(logits_of(parrot, ids), logits_of(jaxedge.load(*arguments, **options), ids)).kl)
+
+    assert kl(out, activations="16") == pytest.approx(float(report["W4A16"]), rel=0.15, abs=2e-4)
+    assert kl(out, activations="nvfp4", kv_cache="fp8") == pytest.approx(float(report["W4A4 with FP8 KV"]), rel=0.4)
+    assert kl(out, activations="16") < 0.7 * kl(parrot_path, "nvfp4", activations="16")
+    weights = flat(jaxedge.load(out))
+    assert all(weights[name].input_scale > 0 for name in ("lm_head", "mtp.fc", "mtp.layers.0.mlp.down_proj"))
+    assert all(0 < weights[f"{layer}.self_attn.k_scale"] < 1 for layer in ("layers.3", "mtp.layers.0"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "lm_head"), [("experts", "nvfp4"), ("tied", "nvfp4"), ("tied", "fp8")])
+def test_experts_and_tied_embeddings(tiny_path, text, tmp_path, name, lm_head):
+    quantize(
+        str(source := tiny_path(name)),
+        out := tmp_path / "out",
+        text,
+        tokens=512,
+        held_out_tokens=64,
+        window=64,
+        lm_head=lm_head,
+    )
+    model, ids = (
+        jaxedge.load(out, activations="16"),
+        take_tokens(read_samples(text), jaxedge.load(source).tokenizer, 256),
+    )
+    assert model.config.tied_embeddings == (lm_head == "fp8")
+    reference = logits_of(jaxedge.load(source), ids)
+    plain = logits_of(jaxedge.load(source, "nvfp4", activations="16"), ids)
+    assert divergence(reference, logits_of(model, ids)).kl < divergence(reference, plain).kl
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("chats.jsonl", json.dumps(conversation(0))),
+        ("chats", json.dumps(conversation(0))),
+        ("records.jsonl", '{"text": "Task 0."}'),
+        ("notes.md", "Task 0.\n\n{not JSON}"),
+    ],
+)
+def test_samples_read_as_people_save_them(parrot, tmp_path, name, content):
+    def tokens(data):
+        (tmp_path / name).write_bytes(data)
+        return take_tokens(read_samples(tmp_path / name), parrot.tokenizer, 10_000).tolist()
+
+    clean = tokens(content.encode())
+    assert "Task 0." in parrot.tokenizer.decode(clean) and '"text"' not in parrot.tokenizer.decode(clean)
+    assert tokens(f"\n{content}\n\n".replace("\n", "\r\n").encode("utf-8-sig")) == clean
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b" \n", "holds no text"), (b"short", "too little text"), (b'{"messages": 3}', "line 1"), (b"\xff", "not UTF-8")],
+)
+def test_bad_calibration_files_are_named(parrot_path, tmp_path, content, message):
+    (tmp_path / "text").write_bytes(content)
+    with pytest.raises(JaxedgeError, match=message):
+        quantize(str(parrot_path), tmp_path / "out", tmp_path / "text")
+    assert not (tmp_path / "out").exists()
+
+
+def test_nvfp4_is_not_quantized_again(tiny_path, text, tmp_path):
+    with pytest.raises(JaxedgeError, match="in NVFP4 already"):
+        quantize(str(tiny_path("modelopt-w4a4", "quantized")), tmp_path / "out", text)
