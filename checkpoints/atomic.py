@@ -9,26 +9,45 @@ from pathlib import Path
 
 from jaxedge.errors import JaxedgeError
 
+_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "weights"]
+
 
 def check_destination(out: Path, source: str, overwrite: bool) -> None:
-    """--overwrite replaces only a model, so that a slip cannot delete a folder of other things."""
-    here, there = (Path(os.path.realpath(os.path.expanduser(path))) for path in (out, source))
+    """--overwrite replaces a model and nothing else, so that a slip cannot delete other things."""
+    here, there = Path(os.path.realpath(out)), Path(os.path.expanduser(source))
     try:
+        if here == Path.cwd():
+            raise JaxedgeError("the destination is replaced as a whole, so it cannot be the current folder")
+        if blocker := next((parent for parent in here.parents if parent.is_file()), None):
+            raise JaxedgeError(f"cannot write to {out}: {blocker} is a file")
         if not here.exists() or (here.is_dir() and not any(here.iterdir())):
             return
-        if there.is_relative_to(here) and there.exists():
+        read = [there, *there.glob("*")] if os.path.exists(there) else []  # any of them may be a link
+        if any(path.resolve().is_relative_to(here) for path in read):
             raise JaxedgeError(f"{out} holds the model that is being read; write to another place")
         if not overwrite:
             raise JaxedgeError(f"{out} exists; add --overwrite to replace it")
-        if here.is_dir():
-            is_model = (here / "config.json").exists() and any([*here.glob("*.safetensors"), *here.glob("weights/*")])
-        else:
-            with here.open("rb") as file:
-                is_model = file.read(4) == b"GGUF"
+        if not _is_model(here):
+            raise JaxedgeError(f"{out} is not a model, so --overwrite does not replace it")
+        others = _other_entries(here)
     except OSError as error:
         raise JaxedgeError(f"cannot write to {out}: {error.strerror}") from error
-    if not is_model:
-        raise JaxedgeError(f"{out} is not a model, so --overwrite does not replace it")
+    if others:
+        raise JaxedgeError(f"{out} holds more than a model, so move these first: {', '.join(sorted(others)[:8])}")
+
+
+def _other_entries(folder: Path) -> list[str]:
+    from jaxedge.loading.sources import OTHER_SMALL_FILES, SMALL_FILES  # this imports JAX
+
+    patterns = [*SMALL_FILES, *OTHER_SMALL_FILES, *_WEIGHTS]
+    return [path.name for path in folder.glob("*") if not any(map(path.match, patterns))]
+
+
+def _is_model(path: Path) -> bool:
+    if path.is_dir():
+        return (path / "config.json").exists() and any([*path.glob("*.safetensors"), *path.glob("jaxedge.json")])
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
 
 
 @contextlib.contextmanager

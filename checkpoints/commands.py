@@ -40,9 +40,17 @@ def convert(
 ) -> None:
     """Write a model as an Orbax checkpoint, as ModelOpt-layout safetensors, or as GGUF."""
     format = _check(source, out, format, overwrite)
+    from jaxedge.loading import plan
+
     from .export import Export
 
     checkpoint, _ = _open(source, exact, no_mtp)
+    if format == "gguf" and not (quantize or exact) and any(map(plan.is_block_type, checkpoint.kinds.values())):
+        raise JaxedgeError(
+            f"{source} is quantized GGUF already, and writing it again would round it twice; if that is wanted, "
+            "add --quantize, or add --exact for float32"
+        )
+    log.info("converting %s", checkpoint.describe(quantize))
     _write(out, format, Export.of(checkpoint, quantize, joinable=format == "modelopt"), overwrite)
 
 
@@ -53,7 +61,9 @@ def quantize(
     held_out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Text to score on; by default, part of --calibration.")
     ] = None,
-    tokens: Annotated[int, typer.Option(min=LEAST_WINDOW, help="The most tokens to calibrate on.")] = 65536,
+    tokens: Annotated[
+        int, typer.Option(min=LEAST_WINDOW, help="The most tokens to calibrate on, in whole windows.")
+    ] = 65536,
     held_out_tokens: Annotated[int, typer.Option(min=LEAST_WINDOW, help="The most tokens to score on.")] = 4096,
     window: Annotated[int, typer.Option(min=LEAST_WINDOW, max=8192, help="Tokens that are read together.")] = 1024,
     activations: Annotated[Literal["16", "nvfp4"], typer.Option(help="nvfp4 marks the result as W4A4.")] = "16",
@@ -69,10 +79,12 @@ def quantize(
     from jaxedge.chat.samples import in_windows, read_samples, take_tokens
 
     samples, unseen = read_samples(calibration), held_out and read_samples(held_out)
+    if unseen == samples:
+        raise JaxedgeError("--held-out has the calibration text; leave it out, and part of that text is held out")
 
     from jaxedge.ops.select import select_backend
 
-    from .calibration import Calibration, check_fits
+    from .calibration import W4A4, Calibration, check_fits
     from .export import Export
 
     checkpoint, tokenizer = _open(source, exact=False, no_mtp=no_mtp)
@@ -95,13 +107,16 @@ def quantize(
     _write(out, format, Export(checkpoint, run.values(), lambda _: activations == "nvfp4"), overwrite)
     print(f"{'on held-out text':<32}{'KL':>8}{'top-1':>9}")
     for name, result in run.report.items():
-        print(f"{name:<32}{result['kl']:>8.4f}{result['top_1']:>9.1%}")
+        if not (format == "gguf" and name.endswith(W4A4)):  # that file has no KV scales
+            print(f"{name:<32}{result['kl']:>8.4f}{result['top_1']:>9.1%}")
 
 
 def _check(source: str, out: Path, format: Format | None, overwrite: bool) -> Format:
     is_gguf = out.suffix.lower() == ".gguf"
     if is_gguf and format not in (None, "gguf"):
         raise JaxedgeError(f"--format {format} writes a folder, but {out} is named like a GGUF file")
+    if out.suffix == ".safetensors":
+        raise JaxedgeError(f"safetensors are written as a folder: name one in place of {out}, with --format modelopt")
     check_destination(out, source, overwrite)
     return format or ("gguf" if is_gguf else "orbax")
 

@@ -47,14 +47,17 @@ class Export:
 
     def with_plain_embedding(self) -> "Export":
         """Other engines cannot look rows up in a scaled matrix. A tied one becomes `lm_head`, as it is."""
+        config = dataclasses.replace(self.source.config, tied_embeddings=False)
 
         def values() -> Values:
             head: dict[Parameter, Value] = {}
             for parameter, value in self.values:
                 if parameter.path == ("embed_tokens",) and not isinstance(value, DenseWeight):
                     head[Parameter(("lm_head",), parameter.shape)] = value
-                    plain: Any = np.concatenate([run.astype(ml_dtypes.bfloat16) for run in in_floats(value)])
-                    value = as_weight(plain)
+                    value = read_parameter(parameter, self.source.stored[parameter], config, None)  # not rounded anew
+                    if not isinstance(value, DenseWeight):
+                        plain: Any = np.concatenate([run.astype(ml_dtypes.bfloat16) for run in in_floats(value)])
+                        value = as_weight(plain)
                 head.pop(parameter, None)
                 yield parameter, value
             yield from head.items()

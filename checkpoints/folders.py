@@ -24,9 +24,9 @@ def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def copy_small_files(source: Path, out: Path) -> None:
-    for pattern in SMALL_FILES:
-        for path in source.glob(pattern):
+def copy_small_files(source: Path, out: Path, more: Iterable[str] = ()) -> None:
+    for pattern in [*SMALL_FILES, *more]:
+        for path in filter(Path.is_file, source.glob(pattern)):
             shutil.copyfile(path, out / path.name)
 
 

@@ -18,6 +18,9 @@ from jaxedge.model.head import Head
 from jaxedge.model.layers import KV_SCALES, Context, DecoderLayer
 from jaxedge.quant import as_weight
 
+# In median norms. A first token's activations can be a thousand times the others', and would drown them in the Hessian.
+LOUDEST = 2.0
+
 Path = tuple[str, ...]
 Params = dict[str, Any]
 # Takes a config, its own parameters and a window. Gives its result and what it sowed.
@@ -79,14 +82,17 @@ def observe(step: Step, config: Config, params: Params, window: Any, so_far: dic
 def _see(name: str, x: Any, config: Config) -> Seen:
     if name in KV_SCALES:
         return Seen(jnp.abs(x).max(), None)
-    if isinstance(x, tuple):
-        x, groups = x
+    x, groups = x if isinstance(x, tuple) else (x, None)
+    if groups:
         x = jnp.where((jnp.arange(x.shape[1])[None] < groups.counts[:, None])[:, :, None], x, 0)
-        if name == "down_proj" and config.mixture:  # each expert has inputs of its own; the others read the same
-            products = jnp.einsum("qrk,qrl->qkl", x, x, precision="highest")
-            return Seen(jnp.abs(x).max(), jax.ops.segment_sum(products, groups.experts, config.mixture.experts))
+    peak, norms = jnp.abs(x).max(), jnp.linalg.norm(x, axis=-1, keepdims=True)
+    limit = LOUDEST * jnp.nanmedian(jnp.where(norms > 0, norms, jnp.nan))
+    x = jnp.where(norms > limit, x * (limit / norms), x)
+    if groups and config.mixture and name == "down_proj":  # each expert has inputs of its own; the others read the same
+        products = jnp.einsum("qrk,qrl->qkl", x, x, precision="highest")
+        return Seen(peak, jax.ops.segment_sum(products, groups.experts, config.mixture.experts))
     x = x.reshape(-1, x.shape[-1])
-    return Seen(jnp.abs(x).max(), jnp.dot(x.T, x, precision="highest")[None])
+    return Seen(peak, jnp.dot(x.T, x, precision="highest")[None])
 
 
 def _start(config: Config, kind: Any, size: int) -> tuple[Any, Context]:

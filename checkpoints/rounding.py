@@ -17,6 +17,8 @@ from jaxedge.quant import numbers
 from jaxedge.quant.numbers import BLOCK, E2M1_MAX
 
 PANEL = 256  # columns whose targets take in all the earlier panels' errors with one matmul
+# Calibration text is short and narrow, so its correlations are trusted only in part.
+TRUST = 0.7
 DAMPING = 0.02  # of the mean of H's diagonal
 SEARCH = np.arange(-2, 6)  # steps through E4M3 from the usual scale; at +5, a block's largest value is about 4
 _LARGEST_SCALE = 0x7E
@@ -38,9 +40,9 @@ def factorize(hessian: Float32[Array, "K0 K0"]) -> Feedback:
     inner = jnp.argsort(-energy.reshape(-1, BLOCK), axis=1) + jnp.arange(0, len(energy), BLOCK)[:, None]
     order = inner[jnp.argsort(-energy[inner[:, 0]])].reshape(-1)
     last_first, unit = order[::-1], jnp.where(energy.max() > 0, energy.mean(), 1)
-    lower = lax.linalg.cholesky(
-        hessian[last_first][:, last_first] / unit + DAMPING * jnp.eye(len(order)), symmetrize_input=False
-    )
+    damped = hessian[last_first][:, last_first] * (TRUST / unit)
+    damped += jnp.diag(energy[last_first] * ((1 - TRUST) / unit) + DAMPING)
+    lower = lax.linalg.cholesky(damped, symmetrize_input=False)
     pivots = jnp.diagonal(lower)
     return Feedback(order, jnp.tril(lower / pivots[None], -1)[::-1, ::-1].T, pivots[::-1] ** 2)
 
@@ -89,13 +91,15 @@ def _round_block(
     weights: Float32[Array, "16 N"], targets: Array, carry: Array, costs: Array, steps: Float32[Array, "tries N"]
 ) -> tuple[Float32[Array, "16 tries N"], Float32[Array, "tries N"]]:
     """Rounds the block's columns in turn under each scale that is tried, and gives each one's loss."""
-    values, errors, losses = [], list[Array](), jnp.zeros_like(steps)
-    for column in range(BLOCK):
-        target = targets[column][None] + sum(carry[column, earlier] * error for earlier, error in enumerate(errors))
-        values.append(_nearest_e2m1(target / steps))
-        errors.append(weights[column][None] - values[-1] * steps)
-        losses += costs[column] * (target - values[-1] * steps) ** 2
-    return jnp.stack(values), losses
+
+    def column(errors: Array, index: Array) -> tuple[Array, tuple[Array, Array]]:
+        target = targets[index][None] + jnp.tensordot(carry[index], errors, 1, precision="highest")
+        value = _nearest_e2m1(target / steps)
+        errors = lax.dynamic_update_index_in_dim(errors, weights[index][None] - value * steps, index, axis=0)
+        return errors, (value, costs[index] * (target - value * steps) ** 2)
+
+    _, (values, losses) = lax.scan(column, jnp.zeros((BLOCK, *steps.shape), jnp.float32), jnp.arange(BLOCK))
+    return values, losses.sum(axis=0)
 
 
 def _nearest_e2m1(x: Float32[Array, "*S"]) -> Float32[Array, "*S"]:

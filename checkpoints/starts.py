@@ -44,7 +44,10 @@ def locate_base(name: str) -> Path:
         folder = locate(name)
         if not any(".weight_scale" in tensor.name for tensor in list_tensors(folder)):
             return folder
-    raise JaxedgeError(f"--base takes unquantized safetensors, and {name} is quantized or in another format")
+    raise JaxedgeError(
+        f"--base takes unquantized safetensors, and {name} is quantized or in another format; "
+        "`jaxedge convert --format modelopt` writes an unquantized model as safetensors"
+    )
 
 
 def from_nothing(out: Path, config_file: Path, transcripts: Sequence[Transcript], seed: int) -> tuple[Params, Weights]:

@@ -1,7 +1,6 @@
 """Writes a model as a folder under ModelOpt's tensor names, with the tensors in safetensors or in Orbax."""
 
 import logging
-import shutil
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -15,6 +14,7 @@ from jaxedge.loading import orbax
 from jaxedge.loading.matching import key_of
 from jaxedge.loading.plan import Parameter
 from jaxedge.loading.scheme import MODELOPT_FILE
+from jaxedge.loading.sources import PASSED_ON
 from jaxedge.loading.tensors import FLOATS
 from jaxedge.model.layers import KV_SCALES
 from jaxedge.quant import DenseWeight, Fp8Weight, StackedWeight, Weight
@@ -50,18 +50,8 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 def write_modelopt(out: Path, export: Export) -> None:
-    """The vision tower goes along, since other engines want it if the config names it."""
-    source, folder = export.source, _Folder(out, export.with_plain_embedding())
-
-    def tensors() -> Tensors:
-        yield from folder.tensors(stacked=False)
-        for tensor in source.tensors:
-            if key_of(tensor).startswith("visual.") and tensor.dtype in FLOATS:
-                yield tensor.name, tensor.read().reshape(tensor.shape)
-
-    write_safetensors(out, tensors())
-    for path in source.files.glob("*preprocessor_config.json") if isinstance(source.files, Path) else ():
-        shutil.copyfile(path, out / path.name)
+    folder = _Folder(out, export.with_plain_embedding())
+    write_safetensors(out, folder.tensors(stacked=False))
     folder.finish()
 
 
@@ -72,7 +62,7 @@ class _Folder:
         self._out, self._export, files = out, export, export.source.files
         out.mkdir()
         if isinstance(files, Path):
-            copy_small_files(files, out)
+            copy_small_files(files, out, PASSED_ON)
         else:
             for name in ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"):
                 (out / name).write_bytes((files / name).read_bytes())
@@ -92,6 +82,9 @@ class _Folder:
             for part, matrix in parts:
                 for suffix, array in _arrays(matrix, is_foreign=not stacked).items():
                     yield f"{self._name(part)}.{suffix}", np.asarray(array)
+        for tensor in self._export.source.tensors:  # other engines want the vision tower if the config names it
+            if key_of(tensor).startswith("visual.") and tensor.dtype in FLOATS:
+                yield tensor.name, tensor.read().reshape(tensor.shape)
 
     def finish(self) -> None:
         """Writes what the config says of the weights."""

@@ -50,7 +50,9 @@ def write_gguf(out: Path, export: Export) -> None:
         finally:
             writer.close()
     if Type.Q8_0 in sizes:
-        log.info("FP8 matrices, and NVFP4 ones whose width 64 does not divide, were written as Q8_0")
+        log.info(
+            "FP8 matrices, and NVFP4 ones in the MTP head or of a width that 64 does not divide, were written as Q8_0"
+        )
 
 
 def _tensors(parameter: Parameter, value: Value, config: Config) -> Iterator[tuple[str, np.ndarray, Type]]:
@@ -80,7 +82,8 @@ def _encode(parameter: Parameter, matrix: Any, columns: np.ndarray | None) -> tu
     if isinstance(matrix, DenseWeight) and matrix.values.dtype != np.float32 and not is_router:
         return in_order(np.asarray(matrix.values)), Type.BF16
     fits = width % layout.NVFP4_BLOCK == 0 and layout.moves_whole_blocks(columns) and not is_router
-    if isinstance(matrix, Nvfp4Weight) and fits:
+    # With MTP off, llama.cpp skips the head's block but not its scales, and then refuses the file.
+    if isinstance(matrix, Nvfp4Weight) and fits and parameter.path[0] != "mtp":
         order: Any = slice(None) if columns is None else columns[::BLOCK] // BLOCK
         codes = np.asarray(matrix.codes).reshape(matrix.shape[0], -1, BLOCK // 2)
         return layout.join_nvfp4(codes[:, order], np.asarray(matrix.scales)[:, order]), Type.NVFP4

@@ -23,7 +23,7 @@ SAMPLINGS = {
 
 @with_engine_flags
 def bench(
-    model: Annotated[str, typer.Argument(help="A folder or a hub id.")],
+    model: Annotated[str, typer.Argument(help="A folder, a GGUF file or a hub id.")],
     flags: EngineFlags,
     prompt: Annotated[int, typer.Option(min=1, help="Tokens to time prefill on.")] = 512,
     generate: Annotated[int, typer.Option(min=1, help="Decode steps to time, after the prompt.")] = 128,

@@ -23,7 +23,9 @@ _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 @with_engine_flags
 def chat(
     flags: EngineFlags,
-    model: Annotated[str | None, typer.Argument(help="A folder or a hub id. By default, a small Qwen.")] = None,
+    model: Annotated[
+        str | None, typer.Argument(help="A folder, a GGUF file or a hub id. By default, a small Qwen.")
+    ] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. By default, the checkpoint's.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest reply.")] = None,

@@ -25,7 +25,9 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 @with_engine_flags
 def serve(
     flags: EngineFlags,
-    model: Annotated[str | None, typer.Argument(help="A folder or a hub id. By default, a small Qwen.")] = None,
+    model: Annotated[
+        str | None, typer.Argument(help="A folder, a GGUF file or a hub id. By default, a small Qwen.")
+    ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 picks a free one.")] = 8080,
 ) -> None:

@@ -14,7 +14,7 @@ from pallas_kernels.chips import CHIPS
 
 
 def gpu_compile(
-    model: Annotated[str, typer.Argument(help="A folder or a hub id. Only its config.json is read.")],
+    model: Annotated[str, typer.Argument(help="A folder, a GGUF file or a hub id. Only its config is used.")],
     target: Annotated[Literal["h100", "thor", "spark"], typer.Option(help="The GPU to compile for.")],
     quantize: Annotated[Literal["nvfp4", "fp8"], typer.Option(help="The weights' format.")] = "nvfp4",
     kv_cache: Annotated[Literal["fp8", "bfloat16"], typer.Option(help="How KV is stored.")] = "fp8",

@@ -1,19 +1,22 @@
 """Tokens to calibrate or score a model on, from conversations or plain text."""
 
 import random
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int32
 
 from jaxedge.chat.prompt import Prompter
 from jaxedge.chat.tokenizer import Tokenizer
-from jaxedge.chat.transcripts import Transcript, check_size, read_entries, read_transcripts
+from jaxedge.chat.transcripts import Transcript, check_size, read_entries, to_transcripts
 from jaxedge.errors import JaxedgeError, RequestError
 from jaxedge.files import read_text
 
 PIECE = 8192  # characters of plain text that stay together
+_RECORD = re.compile(r'[\[\s]*\{\s*"(messages|text|tools|conversation_id)"')  # in a file of any name
 
 Sample = Transcript | str
 
@@ -23,10 +26,10 @@ def read_samples(path: Path) -> list[Sample]:
     check_size(path)
     text = read_text(path).strip()
     samples: list[Sample]
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text.startswith(('{"', '[{"')):
-        entries = [entry for _, entry in read_entries(path)]
-        is_text = all(isinstance(each, dict) and isinstance(each.get("text"), str) for each in entries)
-        samples = [each["text"] for each in entries] if is_text else [*read_transcripts(path)]
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _RECORD.match(text):
+        entries = list(read_entries(path))
+        samples = [entry["text"] for _, entry in entries if _is_text(entry)]
+        samples += to_transcripts(path, [(where, entry) for where, entry in entries if not _is_text(entry)])
     else:
         samples = [text[start : start + PIECE] for start in range(0, len(text), PIECE)]
     if not any(samples):
@@ -47,6 +50,10 @@ def take_tokens(samples: list[Sample], tokenizer: Tokenizer, count: int) -> Int3
 
 def in_windows(ids: Int32[np.ndarray, " n"], size: int) -> Int32[np.ndarray, "windows size"]:
     return ids[: len(ids) // size * size].reshape(-1, size)
+
+
+def _is_text(entry: Any) -> bool:
+    return isinstance(entry, dict) and isinstance(entry.get("text"), str) and "messages" not in entry
 
 
 def _tokenize(samples: list[Sample], tokenizer: Tokenizer) -> Iterator[list[int]]:

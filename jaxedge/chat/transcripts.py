@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,9 +34,15 @@ def without_reasoning(message: dict[str, Any]) -> dict[str, Any]:
 def read_transcripts(path: Path) -> list[Transcript]:
     """Reads JSON Lines or a JSON list. An entry is a conversation with `messages`, or a replay's row."""
     check_size(path)
+    if not (transcripts := to_transcripts(path, read_entries(path))):
+        raise JaxedgeError(f"{path} holds no conversation")
+    return transcripts
+
+
+def to_transcripts(path: Path, entries: Iterable[tuple[str, Any]]) -> list[Transcript]:
     transcripts: list[Transcript] = []
     replays: dict[str, Transcript] = {}
-    for where, entry in read_entries(path):
+    for where, entry in entries:
         try:
             _require_text(entry)
             if isinstance(entry, dict) and "messages" in entry:
@@ -51,8 +57,6 @@ def read_transcripts(path: Path) -> list[Transcript]:
                 raise RequestError('an entry must be an object with "messages", or a row with "conversation_id"')
         except RequestError as error:
             raise JaxedgeError(f"{path}, {where}: {error}") from error
-    if not transcripts:
-        raise JaxedgeError(f"{path} holds no conversation")
     return transcripts
 
 

@@ -81,9 +81,13 @@ class Checkpoint:
             f"{format_size(size)} of {kind}" + (f" as {format}" if format != kind else "")
             for (kind, format), size in sizes.most_common()
         ]
-        is_rounded_twice = any(format == "nvfp4" and kind.isupper() for kind, format in sizes)
-        return ", ".join(parts) + "; --quantize fp8 stays closer to the file" * (is_rounded_twice and not quantize)
+        narrowed = [kind for kind, format in sizes if format == "nvfp4"]
+        if quantize == "fp8" and narrowed:
+            return f"{', '.join(parts)}; --quantize fp8 leaves NVFP4 as it is"
+        is_rounded_twice = not quantize and any(kind != "nvfp4" for kind in narrowed)
+        return ", ".join(parts) + "; --quantize fp8 stays closer to the file" * is_rounded_twice
 
 
 def list_tensors(folder: Path) -> list[Tensor]:
-    return (orbax if (folder / orbax.MANIFEST).exists() else safetensors).list_tensors(folder)
+    is_orbax = (folder / orbax.MANIFEST).exists() or any(folder.glob(f"{orbax.WEIGHTS}/*/_METADATA"))
+    return (orbax if is_orbax else safetensors).list_tensors(folder)

@@ -20,7 +20,10 @@ def list_tensors(folder: Path) -> list[Tensor]:
     manifest = Fields(folder / MANIFEST, read_json(folder / MANIFEST))
     if (version := manifest.size("format")) > VERSION:
         raise CheckpointError(f"{folder} is in format {version}, and this jaxedge reads up to {VERSION}; upgrade it")
-    return [_read_array(path) for path in sorted((folder / WEIGHTS).glob("*/*/.zarray"))]
+    arrays = sorted(path for path in (folder / WEIGHTS).glob("*/*") if path.is_dir() and "." in path.name)
+    if bare := next((path for path in arrays if not (path / ".zarray").exists()), None):
+        raise CheckpointError(f"{bare} lacks its .zarray file; copy the model again, with its hidden files")
+    return [_read_array(path / ".zarray") for path in arrays]
 
 
 def _read_array(path: Path) -> Tensor:
@@ -35,5 +38,10 @@ def _read_array(path: Path) -> Tensor:
             raise fields.fault(name, repr(wanted))
     chunk = path.with_name(".".join("0" * min(len(shape), 8)) or "0")
     tensor = Tensor(path.parent.name, dtype, tuple(shape), chunk)
-    check_size(chunk, chunk.stat().st_size if chunk.is_file() else 0, tensor.size * DTYPES[dtype].itemsize)
+    size, needed = chunk.stat().st_size if chunk.is_file() else 0, tensor.size * DTYPES[dtype].itemsize
+    if size != needed and 0 < size < 1024 and chunk.read_bytes().startswith(b"version "):
+        raise CheckpointError(f"{chunk} is a Git LFS pointer, not the weights; run `git lfs pull`")
+    check_size(chunk, size, needed)
+    if size > needed:
+        raise CheckpointError(f"{chunk} is corrupt: it has {size:,} bytes and should have {needed:,}")
     return tensor

@@ -81,7 +81,7 @@ class Parameter:
             return "nvfp4" if kind == "nvfp4" or (packable and quantize == "nvfp4") else "fp8", layout
         if packable and quantize:
             return quantize, layout
-        if packable and kind not in FLOATS and not exact:
+        if packable and is_block_type(kind) and not exact:
             return "nvfp4" if _NARROW.match(kind) else "fp8", layout
         return "float32" if exact and kind != "BF16" else "bfloat16", layout
 
@@ -124,6 +124,11 @@ def kv_scales(config: Config) -> list[Parameter]:
     """The parameters that a checkpoint may leave out."""
     blocks = [parameter.path[:-1] for parameter in parameters(config) if parameter.path[-1] == "k_proj"]
     return [Parameter((*block, name), ()) for block in blocks for name in KV_SCALES]
+
+
+def is_block_type(kind: str) -> bool:
+    """Whether it is one of GGUF's, which jaxedge has no kernels for."""
+    return kind not in (*FLOATS, "nvfp4", "fp8")
 
 
 def short_name(name: str) -> str:

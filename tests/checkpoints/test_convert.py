@@ -1,6 +1,7 @@
 """`jaxedge convert`: what it writes reads back, here and in each format's own library."""
 
 import json
+import os
 import shutil
 
 import gguf
@@ -42,8 +43,12 @@ def test_orbax_format_1_opens_and_a_later_one_says_so(tmp_path):
     """Made by `jaxedge convert` from quantized/modelopt-w4a4, with the parrot's tokenizer."""
     assert error_against("modelopt-w4a4", jaxedge.load(DATA / "orbax-v1", exact=True), "quantized") < 1e-3
     folder = shutil.copytree(DATA / "orbax-v1", tmp_path / "model")
-    (folder / "weights/00000/lm_head.weight/0.0").write_bytes(b"cut")
-    with pytest.raises(CheckpointError, match=r"lm_head.weight/0.0 is truncated"):
+    for content, message in ((b"cut", "truncated"), (bytes(10**5), "corrupt"), (b"version https", "a Git LFS pointer")):
+        (folder / "weights/00000/lm_head.weight/0.0").write_bytes(content)
+        with pytest.raises(CheckpointError, match=f"lm_head.weight/0.0 is {message}"):
+            jaxedge.load(folder)
+    (folder / "weights/00000/lm_head.weight/.zarray").unlink()
+    with pytest.raises(CheckpointError, match="with its hidden files"):
         jaxedge.load(folder)
     (folder / "jaxedge.json").write_text('{"format": 2}')
     with pytest.raises(CheckpointError, match=r"format 2, .* upgrade"):
@@ -53,7 +58,10 @@ def test_orbax_format_1_opens_and_a_later_one_says_so(tmp_path):
 def test_modelopt_output_is_fit_for_engines_that_join_matrices(tiny_path, tmp_path):
     source = tiny_path("tied")
     edit_tensors(source, lambda t: t.update({"model.visual.proj.weight": np.ones((2, 2), ml_dtypes.bfloat16)}))
-    convert(str(source), out := tmp_path / "out", "modelopt", "nvfp4")
+    (source / "LICENSE").write_text("terms")
+    convert(str(source), between := tmp_path / "between")
+    convert(str(between), out := tmp_path / "out", "modelopt", "nvfp4")
+    assert (out / "LICENSE").read_text() == "terms"
     tensors = {tensor.name.removeprefix("model."): tensor for tensor in list_tensors(out)}
     assert len({tensors[f"layers.1.self_attn.{x}_proj.weight_scale_2"].read().item() for x in "qkv"}) == 1
     assert [tensors[f"{name}.weight"].dtype for name in ("embed_tokens", "lm_head", "visual.proj")] == [
@@ -64,7 +72,9 @@ def test_modelopt_output_is_fit_for_engines_that_join_matrices(tiny_path, tmp_pa
     described = json.loads((out / "hf_quant_config.json").read_text())["quantization"]
     assert described["quant_algo"] == "W4A16_NVFP4"
     assert "model.layers.0.linear_attn.in_proj_a" in described["exclude_modules"]
-    assert not jaxedge.load(out).config.tied_embeddings
+    model = jaxedge.load(out)
+    assert not model.config.tied_embeddings
+    np.testing.assert_array_equal(*(floats(flat(each)["embed_tokens"]) for each in (model, jaxedge.load(source))))
 
 
 @pytest.mark.parametrize("name", ["experts", "llama-linear"])
@@ -87,7 +97,11 @@ def test_quantized_weights_through_gguf(parrot_path, tmp_path, quantize, toleran
     convert(str(parrot_path), out := tmp_path / "out.gguf", quantize=quantize)
     ours, original = flat(jaxedge.load(out, exact=True)), flat(jaxedge.load(parrot_path, quantize, exact=True))
     for name, value in original.items():
-        assert np.linalg.norm(floats(ours[name]) - floats(value)) <= tolerance * np.linalg.norm(floats(value)), name
+        bound = (0.01 if name.startswith("mtp") else tolerance) * np.linalg.norm(floats(value))
+        assert np.linalg.norm(floats(ours[name]) - floats(value)) <= bound, name
+    assert not any(t.name.startswith("blk.4") and "scale" in t.name for t in gguf.GGUFReader(out).tensors)
+    with pytest.raises(JaxedgeError, match="would round it twice"):
+        convert(str(out), tmp_path / "again.gguf")
 
 
 @pytest.mark.parametrize("name", ["llama3-float16", "yarn-float32"])
@@ -102,15 +116,21 @@ def test_nothing_is_overwritten_unasked(tiny_path, tmp_path):
     source, out, notes = str(tiny_path("tied")), tmp_path / "out", tmp_path / "notes"
     convert(source, out, "modelopt")
     notes.mkdir(), (notes / "config.json").write_text("{}")
+    (project := shutil.copytree(out, tmp_path / "project")).joinpath(".git").mkdir()
     for place, options, message in [
         (out, {}, "exists; add --overwrite"),
         (notes, {"overwrite": True}, "is not a model"),
-        (notes / "config.json" / "out", {}, "cannot write to"),
+        (project, {"overwrite": True}, r"more than a model, so move these first: \.git"),
+        (notes / "config.json" / "out", {}, "config.json is a file"),
+        (type(out)("."), {}, "the current folder"),
+        (tmp_path / "out.safetensors", {}, "--format modelopt"),
         (type(out)(source), {"overwrite": True}, "holds the model that is being read"),
         (tmp_path / "out.gguf", {"format": "orbax"}, "named like a GGUF file"),
     ]:
         with pytest.raises(JaxedgeError, match=message):
             convert(source, place, **options)
+    with pytest.raises(JaxedgeError, match="holds the model that is being read"):
+        convert(str(shutil.copytree(out, tmp_path / "links", copy_function=os.symlink)), out, overwrite=True)
     convert(source, out, "modelopt", "fp8", overwrite=True)
     assert (out / "hf_quant_config.json").exists()
 

@@ -50,12 +50,13 @@ def test_rounding_makes_up_for_its_errors():
 
 @pytest.mark.slow
 def test_the_parrot_calibrated_beats_plain_nvfp4_and_the_report_is_true(parrot_path, parrot, text, tmp_path, capsys):
-    options = {"held_out": text, "tokens": 1024, "held_out_tokens": 128, "window": 128, "activations": "nvfp4"}
+    (other := tmp_path / "other.txt").write_text(text.read_text()[-3000:])
+    options = {"held_out": other, "tokens": 1024, "held_out_tokens": 128, "window": 128, "activations": "nvfp4"}
     quantize(str(parrot_path), out := tmp_path / "out", text, **options)
     report = dict(re.findall(r"^(\S.*?) +(\d\.\d+) +[\d.]+%$", capsys.readouterr().out, re.MULTILINE))
     assert len(report) == 4 and "MTP head, W4A16" in report
 
-    ids = take_tokens(read_samples(text), parrot.tokenizer, 128)
+    ids = take_tokens(read_samples(other), parrot.tokenizer, 128)
 
     def kl(*arguments, **options):
         return float(divergence(logits_of(parrot, ids), logits_of(jaxedge.load(*arguments, **options), ids)).kl)
@@ -96,7 +97,8 @@ def test_experts_and_tied_embeddings(tiny_path, text, tmp_path, name, lm_head):
         ("chats.jsonl", json.dumps(conversation(0))),
         ("chats", json.dumps(conversation(0))),
         ("records.jsonl", '{"text": "Task 0."}'),
-        ("notes.md", "Task 0.\n\n{not JSON}"),
+        ("notes.md", '{"not": JSON}\n\nTask 0.'),
+        ("mixed.jsonl", '{"text": "Task 0."}\n' + json.dumps(conversation(1))),
     ],
 )
 def test_samples_read_as_people_save_them(parrot, tmp_path, name, content):
@@ -120,6 +122,8 @@ def test_bad_calibration_files_are_named(parrot_path, tmp_path, content, message
     assert not (tmp_path / "out").exists()
 
 
-def test_nvfp4_is_not_quantized_again(tiny_path, text, tmp_path):
+def test_pointless_runs_are_refused(tiny_path, text, tmp_path):
+    with pytest.raises(JaxedgeError, match="--held-out has the calibration text"):
+        quantize("pico", tmp_path / "out", text, held_out=text)
     with pytest.raises(JaxedgeError, match="in NVFP4 already"):
         quantize(str(tiny_path("modelopt-w4a4", "quantized")), tmp_path / "out", text)

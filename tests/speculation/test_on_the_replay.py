@@ -26,7 +26,15 @@ def test_pico_is_in_the_package_and_calls_a_tool():
     model = jaxedge.load("pico", quantize="nvfp4", kv_cache="fp8")
     engine = jaxedge.Engine(model, jaxedge.Settings(ctx=512, reuse=False, speculate="mtp", tree=(8, 2, 16)))
     bash = {"name": "bash", "parameters": {"type": "object", "properties": {"command": {"type": "string"}}}}
-    reply = engine.chat([{"role": "user", "content": "Fix the failing test in this repository."}], [bash])
+    messages = [
+        {"role": "user", "content": "<pr_description>\nThe tests fail.\n</pr_description>"},
+        {
+            "role": "assistant",
+            "tool_calls": [{"function": {"name": "bash", "arguments": '{"command": "cd /testbed && ls"}'}}],
+        },
+        {"role": "tool", "content": "<returncode>0</returncode>\n<output>\nsetup.py\ntests\n</output>"},
+    ]
+    reply = engine.chat(messages, [bash])
     assert (reply.finish_reason, reply.tool_calls[0].name) == ("tool_calls", "bash")
     assert reply.timings.draft_n_accepted > reply.usage.completion_tokens / 3
 

@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 
 from jaxedge.errors import JaxedgeError
+from jaxedge.loading.gguf.config import LLAMA_3
 from jaxedge.model.config import Config
 
 
@@ -52,6 +53,10 @@ def _add_rotary(writer: gguf.GGUFWriter, config: Config) -> None:
     writer.add_rope_freq_base(rotary.theta)
     writer.add_rope_dimension_count(rotary.dims)
     if rotary.scaling == "llama3":
+        if (rotary.original_positions, rotary.slow_turns, rotary.fast_turns) != LLAMA_3:
+            raise JaxedgeError(
+                "this model's rotary scaling differs from Llama 3's, and could not be read back from GGUF"
+            )
         divisors = dataclasses.replace(rotary, factor=1.0).frequencies() / rotary.frequencies()
         writer.add_tensor("rope_freqs.weight", divisors.astype(np.float32))
     elif rotary.scaling != "default":

@@ -20,6 +20,7 @@ SAMPLING = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
+LLAMA_3 = (8192, 1.0, 4.0)  # every Llama 3's original context, and its slow and fast turns
 _CLASSES = {"qwen35": "Qwen3_5ForCausalLM", "qwen35moe": "Qwen3_5MoeForCausalLM", "llama": "LlamaForCausalLM"}
 _ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")  # llama.cpp stops at these
 
@@ -95,14 +96,14 @@ def _scaling(fields: Fields, family: str, tensors: Mapping[str, Blocks], plain: 
         return {"rope_type": kind, "factor": fields.number(f"{prefix}.factor"), **given}
     if (table := tensors.get("rope_freqs.weight")) is None:
         return {"rope_type": "default"}
-    # The file has a divisor for each frequency, and not the settings. Every Llama 3 has these, apart from the factor.
+    # The file has a divisor for each frequency, and not the settings.
     if (table.kind, table.shape) == ("F32", (plain.dims // 2,)):
         divisors = table.raw.read().view(np.float32)
         if 1 <= (factor := float(divisors.max())) < 1e6:
-            stretched = Rotary(plain.dims, plain.theta, "llama3", factor, 8192, 1.0, 4.0)
+            stretched = Rotary(plain.dims, plain.theta, "llama3", factor, *LLAMA_3)
             if np.allclose(plain.frequencies() / stretched.frequencies(), divisors, rtol=1e-3):
-                turns = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-                return {"rope_type": "llama3", "factor": factor, **turns}
+                names = ("original_max_position_embeddings", "low_freq_factor", "high_freq_factor")
+                return {"rope_type": "llama3", "factor": factor, **dict(zip(names, LLAMA_3, strict=True))}
     raise CheckpointError(f"{fields.path}: rope_freqs.weight is not Llama 3's scaling, the only such table supported")
 
 
@@ -111,6 +112,8 @@ def generation_config(fields: Fields) -> dict[str, Any]:
     stops |= {number for number, token in enumerate(read_tokens(fields)) if token in _ENDINGS}
     sampling = {name: fields.get(f"general.sampling.{key}") for name, key in SAMPLING.items()}
     given = {name: value for name, value in sampling.items() if value is not None}
+    if given.keys() - {"repetition_penalty"} and given.get("temperature") != 0:
+        given["do_sample"] = True
     return {"eos_token_id": sorted(stop for stop in stops if stop is not None), **given}
 
 
