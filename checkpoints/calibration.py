@@ -119,7 +119,7 @@ class Calibration:
         assert inputs.hessian is not None
         pooled = factorize(inputs.hessian[0]) if len(inputs.hessian) == 1 else None
         input_scale = _scale(inputs.peak / (E2M1_MAX * E4M3_MAX))
-        peaks, results = shared_peaks(self._source, shared[0]), {}
+        peaks, results = shared_peaks(self._source, shared[0]), dict[Parameter, Value]()
         for parameter in shared:
             experts = [
                 self._round(parameter, expert, pooled or factorize(inputs.hessian[expert]), peak, input_scale)
@@ -127,9 +127,9 @@ class Calibration:
             ]
             stack = jax.tree.map(lambda *arrays: np.stack(arrays), *experts) if parameter.is_stack else None
             results[parameter] = StackedWeight.of(stack) if stack else experts[0]
-        return results  # type: ignore[return-value]
+        return results
 
-    def _round(self, parameter: Parameter, expert: int, feedback: Feedback, peak: float, input_scale: Any) -> Weight:
+    def _round(self, parameter: Parameter, expert: int, feedback: Feedback, peak: Any, input_scale: Any) -> Weight:
         if not np.isfinite(feedback.costs).all():
             raise JaxedgeError(f"the calibration inputs of {parameter.module} are not finite")
         stored, scale = self._source.stored[parameter][expert], _scale(WEIGHT_HEADROOM * peak / (E2M1_MAX * E4M3_MAX))
@@ -166,7 +166,7 @@ class Calibration:
         return self._read(table, dataclasses.replace(self._source.config, tied_embeddings=False))
 
     def _embed(self, table: Parameter) -> Streams:
-        streams = {}
+        streams: Streams = {}
         for ways in ([REFERENCE], [CALIBRATION, W4A16, W4A4]):
             matrix = self._table(table, quantized=REFERENCE not in ways)
             streams |= {way: [np.asarray(dequantize(matrix.take(ids))) for ids in self._ids[way]] for way in ways}

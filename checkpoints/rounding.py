@@ -61,7 +61,8 @@ def round_rows(
         own, rounded = _round_panel(weights, targets, lax.dynamic_slice_in_dim(carry, start, PANEL, axis=1), costs)
         return lax.dynamic_update_slice_in_dim(errors, own, start, axis=0), rounded
 
-    _, (codes, scales) = lax.scan(panel, jnp.zeros_like(columns), jnp.arange(0, size, PANEL))
+    _, rounded = lax.scan(panel, jnp.zeros_like(columns), jnp.arange(0, size, PANEL))
+    codes, scales = rounded
     codes = codes.reshape(size, -1)[jnp.argsort(feedback.order)][: blocks * BLOCK].T
     scales = scales.reshape(size // BLOCK, -1)[jnp.argsort(feedback.order[::BLOCK])][:blocks].T
     return codes[:, 0::2] | codes[:, 1::2] << 4, scales
@@ -98,7 +99,8 @@ def _round_block(
         errors = lax.dynamic_update_index_in_dim(errors, weights[index][None] - value * steps, index, axis=0)
         return errors, (value, costs[index] * (target - value * steps) ** 2)
 
-    _, (values, losses) = lax.scan(column, jnp.zeros((BLOCK, *steps.shape), jnp.float32), jnp.arange(BLOCK))
+    _, results = lax.scan(column, jnp.zeros((BLOCK, *steps.shape), jnp.float32), jnp.arange(BLOCK))
+    values, losses = results
     return values, losses.sum(axis=0)
 
 

@@ -73,9 +73,9 @@ def run(model: str, prompt: int = 32, generate: int = 8) -> None:
     loaded = jaxedge.load(model, mtp=False)
     print(f"loaded {format_size(tree_bytes(loaded.weights))} in {time.perf_counter() - began:.1f} s", flush=True)
     settings = jaxedge.Settings(ctx=prompt + generate + 1, reuse=False, speculate="off")
-    speeds = measure(Generator(loaded, settings), 0, prompt, generate, SAMPLINGS["greedy"], 0)
+    prefill, decode = measure(Generator(loaded, settings), 0, prompt, generate, SAMPLINGS["greedy"], 0)
     peak = format_size(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-    print("prefill {:.2f} tokens/s, decode {:.2f} tokens/s, peak memory {}".format(*speeds, peak))
+    print(f"prefill {prefill:.2f} tokens/s, decode {decode:.2f} tokens/s, peak memory {peak}")
 
 
 @app.command()

@@ -35,7 +35,8 @@ def is_mtp(tensor: Tensor) -> bool:
 
 
 def match_tensors(config: Config, tensors: Iterable[Tensor], source: str, scheme: Scheme | None = None) -> Matched:
-    scheme, found = scheme or Scheme(), {}
+    scheme = scheme or Scheme()
+    found: dict[str, Tensor] = {}
     for tensor in (each for listed in tensors for each in _unstack(listed, config)):
         if (key := key_of(tensor)) in found:
             raise CheckpointError(f"{source} holds {tensor.name} twice, in {found[key].path} and {tensor.path}")

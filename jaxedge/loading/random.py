@@ -48,7 +48,7 @@ def _matrix(seed: int, structure: jax.tree_util.PyTreeDef, shapes: tuple, calibr
     return StackedWeight.of(jax.vmap(functools.partial(_fill, calibrated=calibrated))(weight.each, seeds))
 
 
-def _fill(weight: Weight, seed: Any, calibrated: bool) -> Weight:
+def _fill(weight: Any, seed: Any, calibrated: bool) -> Weight:
     size = weight.shape[1] ** -0.5
     if isinstance(weight, DenseWeight):
         return weight.replace(values=(size * _uniform(seed, weight.values.shape)).astype(weight.values.dtype))

@@ -44,7 +44,7 @@ def model_config(fields: Fields, tensors: Mapping[str, Blocks]) -> dict[str, Any
     if family == "llama" and (rotated != head_dim or fields.get("llama.expert_count")):
         raise CheckpointError(f"{fields.path}: Llama models with experts, or partly rotated heads, are not supported")
     theta = fields.number(f"{family}.rope.freq_base", 10000.0)
-    config = {
+    config: dict[str, Any] = {
         "architectures": [_CLASSES[family]],
         "model_type": MODEL_TYPES[family],
         "vocab_size": embedding.shape[0],

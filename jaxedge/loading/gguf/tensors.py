@@ -30,7 +30,7 @@ def list_tensors(path: Path, listed: Mapping[str, Blocks], config: Config) -> li
     wanted = {layout.name_of(parameter, config): parameter for parameter in plan.parameters(config)}
     optional = {layout.name_of(parameter, config): parameter for parameter in plan.kv_scales(config)}
     wanted |= {name: parameter for name, parameter in optional.items() if name in listed}
-    used, missing, tensors = set(), [], []
+    used, missing, tensors = set(), [], list[Tensor]()
     for name, parameter in wanted.items():
         home, before, total = _find(name, wanted, listed)
         if home not in listed:

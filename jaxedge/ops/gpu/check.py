@@ -30,8 +30,9 @@ CHECKS: dict[str, Callable[[], list[Call]]] = {
     "nvfp4_quantizer": lambda: [examples.matmul(16, 384, (128,), "nvfp4", "nvfp4")],  # too odd a K for `tcgen05`
     "tcgen05_matmul": lambda: [examples.matmul(rows, 1280, (256, 48), "nvfp4", "nvfp4") for rows in (3, 130)],
     "expert_matmul": lambda: [
-        examples.expert_matmul(rows, (6, 2), 640, (256, 48), storage, "16")
-        for rows, storage in ((1, "nvfp4"), (100, "nvfp4"), (9, "fp8 tiles"))
+        examples.expert_matmul(1, (6, 2), 640, (256, 48), "nvfp4", "16"),
+        examples.expert_matmul(40, (2, 1), 384, (128,), "nvfp4", "16"),
+        examples.expert_matmul(2, (3, 1), 384, (128,), "fp8 tiles", "16"),
     ],
     "attention": lambda: [
         examples.attention(Pass.full(1), (300,), _ATTENTION, "fp8"),
