@@ -44,7 +44,7 @@ def test_bench_really_prefills_the_depth_and_times_the_prompt_apart(parrot, monk
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("", "neither a folder"), ("--ctx 9", "need 641 tokens"), ("--threads 0 --backend cpu", "error: ")],
+    [("", "not a folder"), ("--ctx 9", "need 641 tokens"), ("--threads 0 --backend cpu", "error: ")],
 )
 def test_bad_input_is_one_line(flags, message):
     result = jaxedge("bench", "./absent", *flags.split())

@@ -64,6 +64,7 @@ def test_the_held_out_loss_is_the_served_models(trained):
     assert score["loss"] == pytest.approx(losses[document.in_reply[1:]].mean(), abs=0.01)  # the file is in bfloat16
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_twice_ends_with_the_same_weights(inputs, trained, tmp_path, monkeypatch):
     for last in (80, 160):  # the second checkpoint is in the middle of a long window
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -97,6 +97,7 @@ def test_none_and_minus_one_mean_what_they_do_over_http(model, cold):
         Settings(reasoning="off")
 
 
+@pytest.mark.slow
 def test_no_request_causes_a_compile(parrot, tmp_path, caplog):
     settings = Settings(
         ctx=700, draft_vocab=256, cache_dir=tmp_path, cache_memory=500_000

@@ -161,6 +161,7 @@ def test_a_failed_step_fails_only_its_request(generator, cold, monkeypatch):
     assert_same_reply(run(generator, noise(95))[0], run(cold, noise(95))[0])
 
 
+@pytest.mark.slow
 def test_the_replay_is_read_once(hybrid):
     """The real store, template and vocabulary, under a model too small to take any time."""
     requests, tokenizer = list(replay_requests()), qwen_tokenizer()

@@ -67,6 +67,7 @@ def unruly_steps(results):
     }
 
 
+@pytest.mark.slow
 def test_the_supervisor_carries_on_past_failures(tmp_path, monkeypatch):
     monkeypatch.setattr("evals.gpu.supervisor.STEP_SHARE", 0.01)
     (tmp_path / "out.json").write_text("earlier results")
