@@ -50,7 +50,7 @@ def test_rounding_makes_up_for_its_errors():
 
 @pytest.mark.slow
 def test_the_parrot_calibrated_beats_plain_nvfp4_and_the_report_is_true(parrot_path, parrot, text, tmp_path, capsys):
-    (other := tmp_path / "other.txt").write_text(text.read_text()[-3000:])
+    (other := tmp_path / "other.txt").write_text(text.read_text()[100:])
     options = {"held_out": other, "tokens": 1024, "held_out_tokens": 128, "window": 128, "activations": "nvfp4"}
     quantize(str(parrot_path), out := tmp_path / "out", text, **options)
     report = dict(re.findall(r"^(\S.*?) +(\d\.\d+) +[\d.]+%$", capsys.readouterr().out, re.MULTILINE))
