@@ -9,8 +9,6 @@ from pathlib import Path
 
 from jaxedge.errors import JaxedgeError
 
-_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "weights"]
-
 
 def check_destination(out: Path, source: str, overwrite: bool) -> None:
     """--overwrite replaces a model and nothing else, so that a slip cannot delete other things."""
@@ -37,9 +35,9 @@ def check_destination(out: Path, source: str, overwrite: bool) -> None:
 
 
 def _other_entries(folder: Path) -> list[str]:
-    from jaxedge.loading.sources import OTHER_SMALL_FILES, SMALL_FILES  # this imports JAX
+    from jaxedge.loading import orbax, sources  # this imports JAX
 
-    patterns = [*SMALL_FILES, *OTHER_SMALL_FILES, *_WEIGHTS]
+    patterns = [*sources.SMALL_FILES, *sources.OTHER_SMALL_FILES, *sources.WEIGHT_FILES, orbax.WEIGHTS]
     return [path.name for path in folder.glob("*") if not any(map(path.match, patterns))]
 
 

@@ -1,6 +1,7 @@
 """A model on its way to a file. Parameters come one at a time, so no writer holds the whole of it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -34,13 +35,14 @@ class Export:
     @classmethod
     def of(cls, source: Checkpoint, quantize: plan.Quantize | None, joinable: bool) -> "Export":
         """The weights that `load` would give, unless they must be `joinable`."""
+        peaks_of = functools.cache(lambda paths: _peaks(source, paths))  # each of a joined set asks for the same
 
         def values() -> Values:
             for parameter in track(list(source.stored), f"Converting {source.name}", size=lambda each: each.size):
                 stored = source.stored[parameter]
                 format, _ = parameter.storage(source.config, quantize, stored[0].kind)
                 is_new = parameter.is_matrix and format == "nvfp4" != stored[0].kind
-                peaks = shared_peaks(source, parameter) if joinable and is_new else None
+                peaks = peaks_of(_joined(parameter)) if joinable and is_new else None
                 yield parameter, read_parameter(parameter, stored, source.config, quantize, peaks=peaks)
 
         return cls(source, values(), lambda each: each in source.stored and source.stored[each][0].rounds_inputs)
@@ -67,8 +69,15 @@ class Export:
 
 def shared_peaks(source: Checkpoint, parameter: Parameter) -> list[np.float32]:
     """For each expert, the largest magnitude in this matrix and in those that other engines join it with."""
+    return _peaks(source, _joined(parameter))
+
+
+def _joined(parameter: Parameter) -> tuple[tuple[str, ...], ...]:
     names = next((names for names in _JOINED if parameter.path[-1] in names), parameter.path[-1:])
-    paths = [(*parameter.path[:-1], name) for name in names]
+    return tuple((*parameter.path[:-1], name) for name in names)
+
+
+def _peaks(source: Checkpoint, paths: tuple[tuple[str, ...], ...]) -> list[np.float32]:
     return list(np.max([read_peaks(stored) for each, stored in source.stored.items() if each.path in paths], axis=0))
 
 

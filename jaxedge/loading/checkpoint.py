@@ -75,8 +75,8 @@ class Checkpoint:
         for parameter, kind in self.kinds.items():
             if parameter.is_matrix:
                 format, _ = parameter.storage(self.config, quantize, kind)
-                kind = FLOATS[kind].name if kind in FLOATS else kind
-                sizes[kind, format] += tree_bytes(parameter.stored(self.config, quantize, self.kinds[parameter]))
+                label = FLOATS[kind].name if kind in FLOATS else kind
+                sizes[label, format] += tree_bytes(parameter.stored(self.config, quantize, kind))
         parts = [
             f"{format_size(size)} of {kind}" + (f" as {format}" if format != kind else "")
             for (kind, format), size in sizes.most_common()

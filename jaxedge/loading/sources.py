@@ -12,7 +12,7 @@ from jaxedge.loading import orbax
 SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template*"]
 PASSED_ON = ["*preprocessor_config.json", "LICENSE*"]  # unread, but a converted model keeps them
 OTHER_SMALL_FILES = [*PASSED_ON, "hf_quant_config.json", orbax.MANIFEST]
-_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?")
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 
@@ -43,7 +43,7 @@ def locate(name: str | os.PathLike[str], *, weights: bool = True) -> Path:
     folder = _download(repo, SMALL_FILES + OTHER_SMALL_FILES, quiet=True)
     if not (folder / "config.json").exists():
         raise CheckpointError(f"{repo} has no config.json. If it holds GGUF files, name one, as in {repo}:Q4_K_M")
-    patterns = [f"{orbax.WEIGHTS}/*"] if (folder / orbax.MANIFEST).exists() else _WEIGHT_FILES
+    patterns = [f"{orbax.WEIGHTS}/*"] if (folder / orbax.MANIFEST).exists() else WEIGHT_FILES
     return _download(repo, patterns, quiet=False) if weights else folder
 
 

@@ -43,11 +43,13 @@ def read_parameter(
 
     format, layout = parameter.storage(config, quantize, first.kind)
     is_kept = format == first.kind
-    shapes = parameter.stored(config, quantize, first.kind)
+    shapes: Any
     if is_kept:
         shapes = parameter.whole(_repack.eval_shape(first.shapes(), layout))
-    elif format == "nvfp4" and peaks is None:
-        peaks = read_peaks(stored)
+    else:
+        shapes = parameter.stored(config, quantize, first.kind)
+        if format == "nvfp4" and peaks is None:
+            peaks = read_peaks(stored)
     whole: Any = jax.tree.map(lambda leaf: _aligned_empty(leaf.shape, leaf.dtype), shapes)
     buffers, runs = jax.tree.leaves(whole), _runs(first, layout)
 
