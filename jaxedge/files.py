@@ -1,6 +1,8 @@
-"""Reading a checkpoint's small text files, however an editor saved them."""
+"""Reading small text files, however an editor saved them, and the place for cached ones."""
 
 import json
+import os
+from pathlib import Path
 from typing import Any, Protocol
 
 from jaxedge.errors import CheckpointError
@@ -15,6 +17,11 @@ class Folder(Protocol):
     """A `Path`, or something that stands for one, as a GGUF file's metadata does."""
 
     def __truediv__(self, name: str, /) -> File: ...
+
+
+def cache_folder() -> Path:
+    """For what can be made or downloaded again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxedge"
 
 
 def read_text(path: File) -> str:

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import inspect
 import logging
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ import typer
 
 from jaxedge.engine.settings import Settings, Speculate, parse_size, parse_tree
 from jaxedge.errors import HubError, JaxedgeError
+from jaxedge.files import cache_folder
 
 if TYPE_CHECKING:
     from jaxedge.engine.engine import Engine
@@ -130,7 +130,7 @@ def _keep_compiled_programs() -> None:
 
     if jax.config.jax_compilation_cache_dir is not None:
         return
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxedge" / "compiled"
+    folder = cache_folder() / "compiled"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:

@@ -20,6 +20,7 @@ _GAP = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-orde
 class Transcript:
     messages: list[dict[str, Any]]  # in OpenAI's form
     tools: list[dict[str, Any]]
+    name: str = ""
 
     @property
     def replies(self) -> list[int]:
@@ -32,7 +33,7 @@ def without_reasoning(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_transcripts(path: Path) -> list[Transcript]:
-    """Reads JSON Lines or a JSON list. An entry is a conversation with `messages`, or a replay's row."""
+    """Reads JSON Lines or a JSON list. An entry is an object with `messages`, a list of them, or a replay's row."""
     check_size(path)
     if not (transcripts := to_transcripts(path, read_entries(path))):
         raise JaxedgeError(f"{path} holds no conversation")
@@ -47,10 +48,11 @@ def to_transcripts(path: Path, entries: Iterable[tuple[str, Any]]) -> list[Trans
             _require_text(entry)
             if isinstance(entry, dict) and "messages" in entry:
                 normalize_messages(entry["messages"])
-                transcripts.append(Transcript(entry["messages"], normalize_tools(entry.get("tools"))))
+                name = str(entry.get("conversation_id") or entry.get("id") or "")
+                transcripts.append(Transcript(entry["messages"], normalize_tools(entry.get("tools")), name))
             elif isinstance(entry, dict) and "conversation_id" in entry:
                 if (name := str(entry["conversation_id"])) not in replays:
-                    replays[name] = Transcript([], normalize_tools(entry.get("tools")))
+                    replays[name] = Transcript([], normalize_tools(entry.get("tools")), name)
                     transcripts.append(replays[name])
                 replays[name].messages.extend(_row_messages(entry))
             else:
@@ -75,10 +77,16 @@ def read_entries(path: Path) -> Iterator[tuple[str, Any]]:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             raise JaxedgeError(f"{path}, line {line}: not valid JSON ({error})") from error
-        if isinstance(value, list):
+        if isinstance(value, list) and value and all(map(_is_message, value)):
+            yield f"line {line}", {"messages": value}
+        elif isinstance(value, list):
             yield from ((f"entry {number}", entry) for number, entry in enumerate(value, 1))
         else:
             yield f"line {line}", value
+
+
+def _is_message(entry: Any) -> bool:
+    return isinstance(entry, dict) and "role" in entry and not entry.keys() & {"conversation_id", "messages"}
 
 
 def _require_text(entry: Any) -> None:

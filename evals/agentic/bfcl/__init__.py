@@ -1,0 +1,1 @@
+"""The single-turn part of the Berkeley Function Calling Leaderboard v4, as MLPerf samples and scores it."""

@@ -1,0 +1,133 @@
+"""A run's results on disk: a line of settings, then a line for each request as it ends."""
+
+import fcntl
+import json
+import os
+import time
+from pathlib import Path
+from typing import Self
+
+from jaxedge.errors import JaxedgeError
+
+from .exchange import Json
+
+FORMAT, VERSION = "jaxedge-results", 1
+RESULTS, SUMMARY, REPORT = "results.jsonl", "summary.json", "report.html"
+
+
+class Journal:
+    """Opening one on a folder that holds the same run takes that run up again."""
+
+    def __init__(self, folder: Path, kind: str, settings: Json, restart: bool) -> None:
+        self._path = folder / RESULTS
+        self._header = {
+            "format": FORMAT,
+            "version": VERSION,
+            "kind": kind,
+            "settings": json.loads(json.dumps(settings)),
+        }
+        self._began, self._kept = time.perf_counter(), 0
+        self.lines: list[Json] = []
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._file = self._path.open("a+b", buffering=0)
+        except OSError as error:
+            raise JaxedgeError(f"cannot write to {folder}: {error.strerror}") from error
+        try:
+            self._take_up(restart)
+        except BaseException:
+            self._file.close()
+            raise
+        self._sitting = 1 + max((line["sitting"] for line in self.lines), default=0)
+
+    def _take_up(self, restart: bool) -> None:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise JaxedgeError(f"another run is writing to {self._path.parent}") from error
+        if not (data := self._path.read_bytes()):
+            return
+        header, lines = _parse(self._path, data, header_only=restart)
+        if restart or not lines:
+            return
+        before, now = ({"kind": each["kind"], **each["settings"]} for each in (header, self._header))
+        if changed := [name for name in now | before if before.get(name) != now.get(name)]:
+            name = changed[0]
+            raise JaxedgeError(
+                f"{self._path.parent} holds a run whose {name} was {before.get(name)!r}, not {now.get(name)!r}; "
+                "choose another --out, or replace that run with --restart"
+            )
+        self.lines, self._kept = lines, data.rfind(b"\n") + 1
+
+    @property
+    def answered(self) -> set[str]:
+        return {line["id"] for line in self.lines if line["error"] is None}
+
+    def add(self, result: Json, began: float) -> None:
+        """Nothing that the file held is dropped until there is a result to put in its place."""
+        line = result | {"sitting": self._sitting, "at_ms": 1000 * (began - self._began)}
+        data = "".join(json.dumps(each) + "\n" for each in ([line] if self._kept else [self._header, line])).encode()
+        try:
+            self._file.truncate(self._kept)
+            done = 0
+            while done < len(data):
+                done += self._file.write(data[done:])
+        except OSError as error:
+            raise JaxedgeError(f"cannot write to {self._path}: {error.strerror}") from error
+        self._kept += len(data)
+        self.lines.append(line)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not os.fstat(self._file.fileno()).st_size:
+            self._path.unlink(missing_ok=True)
+        self._file.close()
+
+
+def latest(lines: list[Json]) -> list[Json]:
+    """Each request's last attempt."""
+    return list({line["id"]: line for line in lines}.values())
+
+
+def read(folder: Path) -> tuple[Json, list[Json]]:
+    """A run's header, and every attempt."""
+    try:
+        return _parse(folder / RESULTS, (folder / RESULTS).read_bytes())
+    except OSError as error:
+        raise JaxedgeError(f"cannot read {folder / RESULTS}: {error.strerror}") from error
+
+
+def write_whole(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(text, encoding="utf-8", errors="replace")
+        partial.replace(path)
+    except OSError as error:
+        raise JaxedgeError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _parse(path: Path, data: bytes, header_only: bool = False) -> tuple[Json, list[Json]]:
+    *whole, _torn = data.split(b"\n")  # a run that was killed may have left half a line
+    numbered = [(number, line) for number, line in enumerate(whole, 1) if line.strip()]
+    header = _object(numbered[0][1]) if numbered else {}
+    if header.get("format") != FORMAT or not isinstance(header.get("settings"), dict) or "kind" not in header:
+        raise JaxedgeError(f"{path} is not a file of jaxedge's results")
+    if header.get("version") != VERSION:
+        raise JaxedgeError(f"{path} has version {header.get('version')!r}, and this release reads version {VERSION}")
+    lines = []
+    for number, line in [] if header_only else numbered[1:]:
+        lines.append(_object(line))
+        if not lines[-1].keys() >= {"id", "error", "sitting", "at_ms", "latency_ms", "ttft_ms", "score", "reported"}:
+            raise JaxedgeError(f"{path}, line {number}: not a result; delete the line to ask its request again")
+    return header, lines
+
+
+def _object(line: bytes) -> Json:
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}

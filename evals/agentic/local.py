@@ -1,0 +1,68 @@
+"""An engine in this process as an endpoint."""
+
+import asyncio
+import dataclasses
+import logging
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Self
+
+from jaxedge.engine.engine import Engine
+from jaxedge.engine.events import CallArguments, CallStart, Done, Reasoning, Text
+from jaxedge.engine.query import Query
+from jaxedge.errors import JaxedgeError
+
+from .exchange import Exchange, Json
+
+log = logging.getLogger(__name__)
+
+
+class Local:
+    """Like the server, it takes requests one at a time, in the order that they came."""
+
+    def __init__(self, engine: Engine, timeout: float) -> None:
+        self._engine, self._timeout = engine, timeout
+
+    async def __aenter__(self) -> Self:
+        self._thread, self._stopping = ThreadPoolExecutor(1), threading.Event()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._stopping.set()
+        self._thread.shutdown(cancel_futures=True)
+
+    async def ask(self, body: Json, session: str | None = None) -> Exchange:
+        """Stored prefixes are found by their tokens, so the session's name has no part here."""
+        exchange = Exchange()
+        try:
+            await asyncio.wrap_future(self._thread.submit(self._run, body, exchange))
+        except JaxedgeError as error:
+            return exchange.end(str(error))
+        except Exception as error:
+            log.exception("the model failed")
+            return exchange.end(f"the model failed with {type(error).__name__}")
+        return exchange.end()
+
+    def _run(self, body: Json, exchange: Exchange) -> None:
+        options = {name: body.get(name) for name in ("temperature", "seed", "ignore_eos", "chat_template_kwargs")}
+        options["max_tokens"] = body["max_completion_tokens"]
+        query, calls = Query.with_options(options, messages=body["messages"], tools=body.get("tools")), 0
+        with closing(self._engine.run(self._engine.prepare(query))) as passes:
+            for events in passes:
+                if self._stopping.is_set() or time.perf_counter() > exchange.began + self._timeout:
+                    raise JaxedgeError(f"the reply took more than {self._timeout:g} s")
+                for event in events:
+                    match event:
+                        case Text(text):
+                            exchange.add({"content": text})
+                        case Reasoning(text):
+                            exchange.add({"reasoning_content": text})
+                        case CallStart(name, call_id):
+                            calls += 1
+                            exchange.add({"tool_calls": [{"index": calls, "id": call_id, "function": {"name": name}}]})
+                        case CallArguments(text):
+                            exchange.add({"tool_calls": [{"index": calls, "function": {"arguments": text}}]})
+                        case Done(finish_reason=reason, timings=timings):
+                            exchange.finish_reason, exchange.reported = reason, dataclasses.asdict(timings)

@@ -1,0 +1,75 @@
+"""Takes a workload to a target, or to several variants of one, and leaves the results in a folder."""
+
+import asyncio
+import json
+import logging
+from pathlib import Path
+
+from jaxedge.errors import JaxedgeError
+from jaxedge.progress import meter
+
+from . import journal, report
+from .journal import Journal
+from .runs import Run
+from .targets import Comparison, Target
+from .workload import Sitting, Workload
+
+log = logging.getLogger(__name__)
+
+
+def run(work: Workload, target: Target, out: Path, streams: int, restart: bool, compare: Comparison | None) -> None:
+    """Raises if any request has no answer, once everything is written."""
+    if compare is None:
+        runs = [_run_one(work, target, out, streams, restart)]
+    else:
+        if (out / journal.RESULTS).exists():
+            raise JaxedgeError(f"{out} holds a single run, and a comparison needs a folder of its own")
+        variants = target.variants(compare)
+        runs = [_run_one(work, variant, out / name, streams, restart) for name, variant in variants.items()]
+        _write_summary(out, {"version": journal.VERSION, "runs": {each.name: each.summary for each in runs}})
+        report.write(runs, out / journal.REPORT)
+    report.show(runs)
+    log.info("wrote %s and %s", out / journal.SUMMARY, out / journal.REPORT)
+    if failed := [result for each in runs for result in each.results if result["error"] is not None]:
+        raise JaxedgeError(
+            f"{len(failed)} of {work.size * len(runs)} requests have no answer; the same command asks them again. "
+            f"The first, {failed[0]['id']!r}: {failed[0]['error']}"
+        )
+
+
+def _run_one(work: Workload, target: Target, out: Path, streams: int, restart: bool) -> Run:
+    if not (out / journal.RESULTS).exists() and (taken := [*out.glob(journal.SUMMARY), *out.glob(journal.REPORT)]):
+        raise JaxedgeError(f"{taken[0]} is not from a single run like this one; choose another --out")
+    with Journal(out, work.kind, target.settings | {"streams": streams} | work.settings, restart) as kept:
+        done = len(kept.answered)
+        if done == work.size:
+            log.info("%s holds this run already, so nothing is asked; --restart runs it again", out)
+            return _publish(out)
+        if done:
+            log.info("resuming %s, where %d of %d requests are answered", out, done, work.size)
+        try:
+            with target.open() as (endpoint, counter), meter(work.size, f"{work.kind} {out}", done) as advance:
+                asyncio.run(_sit(work, Sitting(endpoint, target.asking, counter, kept, streams, advance)))
+        except KeyboardInterrupt:
+            log.warning("interrupted, with %d of %d requests answered", len(kept.answered), work.size)
+            if kept.lines:
+                log.info("the same command, without --restart, resumes")
+                _publish(out)
+            raise
+        return _publish(out)
+
+
+async def _sit(work: Workload, sitting: Sitting) -> None:
+    async with sitting.endpoint:
+        await work.run(sitting)
+
+
+def _publish(out: Path) -> Run:
+    result = Run.read(out, out.resolve().name)
+    _write_summary(out, result.summary)
+    report.write([result], out / journal.REPORT)
+    return result
+
+
+def _write_summary(out: Path, summary: object) -> None:
+    journal.write_whole(out / journal.SUMMARY, json.dumps(summary, indent=2) + "\n")
