@@ -13,7 +13,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import ml_dtypes
 import numpy as np
@@ -52,11 +52,7 @@ def make(
     out.mkdir(parents=True)
     for path in [*locate("pico").glob("tokenizer*"), *locate("pico").glob("*.jinja"), *config.glob("hf_quant*")]:
         shutil.copyfile(path, out / path.name)
-    fields = read_json(config / "config.json")
-    text = fields.get("text_config", fields)
-    text["layer_types"] = read_config(config).layer_types[:layers]
-    text["num_hidden_layers"], text["eos_token_id"] = len(text["layer_types"]), None
-    (out / "config.json").write_text(json.dumps(fields))
+    (out / "config.json").write_text(json.dumps(first_layers(config, layers)))
     if listing:
         rows = map(str.split, read_text(listing).strip().splitlines()[1:])
         tensors = [Tensor(name, dtype, tuple(json.loads(shape))) for name, dtype, shape in rows]
@@ -94,6 +90,15 @@ def read(
         del held
     before, loading, after = seconds
     print(f"read {before:.1f} s and {after:.1f} s, load {loading:.1f} s, ratio {2 * loading / (before + after):.2f}")
+
+
+def first_layers(config: Path, layers: int | None) -> dict[str, Any]:
+    """A folder's config.json, cut short, and with no stop token."""
+    fields = read_json(config / "config.json")
+    text = fields.get("text_config", fields)
+    text["layer_types"] = read_config(config).layer_types[:layers]
+    text["num_hidden_layers"], text["eos_token_id"] = len(text["layer_types"]), None
+    return fields
 
 
 def _files(model: str) -> list[Path]:

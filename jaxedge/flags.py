@@ -96,6 +96,8 @@ class EngineFlags:
         from jaxedge.ops.select import select_backend
 
         _keep_compiled_programs()
+        if self.backend in ("auto", "cpu") and not self.exact:
+            library.leave_the_cores_to_the_kernels()
         backend = select_backend(self.backend)
         if self.threads is not None:
             if backend.name != "cpu":

@@ -152,7 +152,7 @@ class CompletionBody(Body):
         prompt = self.prompt
         if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
             prompt = prompt[0]  # a batch of one
-        if isinstance(prompt, list) and not all(type(token) is int and abs(token) < 2**31 for token in prompt):
+        if isinstance(prompt, list) and not set(map(type, prompt)) <= {int}:
             raise RequestError("prompt must be one text or one list of token ids; send a batch one by one", "prompt")
         return Query(prompt=prompt, logprobs=self.logprobs, **self._shared())
 

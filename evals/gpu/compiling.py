@@ -109,7 +109,8 @@ def compile_model(
             weights, cache = _shapes(dataclasses.replace(config, mtp=plan.head), quantize, ctx)
             steps = programs(weights, cache) | speculator.programs(weights, cache, plan) | tree_programs(weights, cache)
             # The engine decodes token by token only with speculation off, and then it drops the head.
-            steps["decode"] = programs(*_shapes(dataclasses.replace(config, mtp=False), quantize, ctx))["decode"]
+            headless = programs(*_shapes(dataclasses.replace(config, mtp=False), quantize, ctx))
+            steps |= {name: headless[name] for name in ("decode", "decode burst")}
             if unknown := set(only or ()) - steps.keys():
                 raise JaxedgeError(f"there is no program {min(unknown)!r}; there are {', '.join(steps)}")
             for name in only or steps:

@@ -72,10 +72,10 @@ class TimedModel:
 
         def step(cache: Cache) -> tuple[Any, Cache]:
             nonlocal history
-            report, history, _, cache = rounds.round_step(
+            emitted, history, _, cache = rounds.round_step(
                 self.weights, cache, controls, history, drafter, guide, costs, nodes
             )
-            return report, cache
+            return emitted.choices.token, cache
 
         return self._at_two_depths(step) | {"nodes": int(drafter.draft.count)}
 

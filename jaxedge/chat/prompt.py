@@ -15,6 +15,7 @@ from jaxedge.errors import ContextLengthError, RequestError
 
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _LONG_TEXT = 2**20  # characters
+_GENERATION_PROMPT = 16  # tokens, at most
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,15 @@ class Prompter:
     def completion(self, prompt: str | Sequence[int]) -> Prompt:
         """Text as it is, control tokens included, or ids."""
         if not isinstance(prompt, str):
-            return Prompt("", list(prompt))
+            return Prompt("", ids := list(prompt), marks=self._reply_start(ids))
         self._refuse_far_too_long(prompt, "prompt")
-        return Prompt(prompt, self._tokenizer.encode(prompt, framed=True))
+        return Prompt(prompt, ids := self._tokenizer.encode(prompt, framed=True), marks=self._reply_start(ids))
+
+    def _reply_start(self, ids: list[int]) -> tuple[int, ...]:
+        """For a client that renders the template itself: its next prompt parts from this one at the think block."""
+        header = self._tokenizer.encode(self.dialect.assistant_header) if self.dialect else []
+        ends = range(len(ids) - 1, max(len(ids) - _GENERATION_PROMPT, len(header)), -1) if header else ()
+        return tuple(end for end in ends if ids[end - len(header) : end] == header)[:1]
 
     def chat(
         self,

@@ -29,6 +29,8 @@ def check(value: Any, depth: int = 0) -> None:
     elif isinstance(value, (dict, list, tuple)):
         if depth >= MAX_DEPTH:
             raise ValueError(_TOO_DEEP)
+        if isinstance(value, list) and set(map(type, value)) == {int}:
+            return  # a prompt's token ids, which are too many to walk
         for item in (*value, *value.values()) if isinstance(value, dict) else value:
             check(item, depth + 1)
     elif isinstance(value, float):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import time
 from collections.abc import Generator as Iterator
@@ -9,8 +10,9 @@ from collections.abc import Generator as Iterator
 import jax
 import numpy as np
 
-from jaxedge.engine import programs, sampling, transfers
+from jaxedge.engine import bursts, programs, sampling, transfers
 from jaxedge.engine.archive import Archive, fingerprint
+from jaxedge.engine.bursts import Limits
 from jaxedge.engine.prefixes import PrefixStore
 from jaxedge.engine.request import MAX_FORCED, MAX_TOP_LOGPROBS, Request, Step, Timings, Token
 from jaxedge.engine.reuse import RunningSequence
@@ -49,7 +51,8 @@ class Generator:
         if self.settings.cache_dir is not None:
             self._files = StateFiles(self.settings.cache_dir, self.settings.cache_dir_size, fingerprint(model.weights))
         self._reset()
-        self._speculator = Speculator(self._runner, self.plan, model.stop_ids) if self.plan else None
+        self._speculator = Speculator(self._runner, self.plan) if self.plan else None
+        self._pacer = bursts.Pacer()
         self._warm_up()
 
     def check(self, request: Request) -> np.ndarray:
@@ -81,7 +84,7 @@ class Generator:
         return prompt.astype(np.int32)
 
     def generate(self, request: Request) -> Iterator[Step, None, None]:
-        """Yields after each pass over the weights. Closing the iterator stops the work, and keeps what was computed."""
+        """Yields after each pass over the weights. Closing the iterator ends the work, and keeps what was computed."""
         began = time.perf_counter()
         prompt = self.check(request)
         if self._running:
@@ -125,13 +128,13 @@ class Generator:
             hidden.block_until_ready()  # so that cancelled work stops within a chunk
             yield Step((), dataclasses.replace(timings, prompt_ms=_since(began)))
 
-        controls, history = self._sampler(request, prompt)
-        choice, history = programs.choose_step(self.model.weights, hidden, controls, history)
-        tokens = [self._token(choice, request)]
-        timings, began = dataclasses.replace(timings, prompt_ms=_since(began)), time.perf_counter()
         limit = min(request.max_tokens or self.ctx, self.ctx - len(prompt))
-        speculator, drafted = self._speculator, 0
-        while True:
+        controls, history, limits = self._sampler(request, prompt, limit)
+        choice, history = programs.choose_step(self.model.weights, hidden, controls, history)
+        first = self._token(choice, request)
+        timings, began = dataclasses.replace(timings, prompt_ms=_since(began)), time.perf_counter()
+        later = self._passes(request, prompt, sequence, first, controls, history, limits)
+        for tokens, drafted in itertools.chain([((first,), 0)], later):
             timings = dataclasses.replace(
                 timings,
                 predicted_n=timings.predicted_n + len(tokens),
@@ -139,28 +142,47 @@ class Generator:
                 draft_n=timings.draft_n + drafted,
                 draft_n_accepted=timings.draft_n_accepted + len(tokens) - 1,
             )
-            last = tokens[-1]
-            if last.is_stop or timings.predicted_n >= limit:
-                yield Step(tuple(tokens), timings, "stop" if last.is_stop else "length")
+            if tokens[-1].is_stop or timings.predicted_n >= limit:
+                yield Step(tokens, timings, "stop" if tokens[-1].is_stop else "length")
                 return
-            yield Step(tuple(tokens), timings)
+            yield Step(tokens, timings)
 
-            sequence.make_room(speculator.reach if speculator else 1)
+    def _passes(
+        self,
+        request: Request,
+        prompt: np.ndarray,
+        sequence: RunningSequence,
+        last: Token,
+        controls: sampling.Controls,
+        history: sampling.History,
+        limits: Limits,
+    ) -> Iterator[tuple[tuple[Token, ...], int], None, None]:
+        """The tokens of each pass after the prompt's, and how many it drafted. They are computed a burst at a time."""
+        speculator, written = self._speculator, 1
+        while True:
+            most = self._pacer.start(written)
             if speculator is None:
-                choice, history = self._runner.decode(controls, history)
-                choices = [choice]
+                sequence.make_room(int(most))
+                report, history = self._runner.decode(controls, history, limits, most)
             else:
-                if timings.predicted_n == 1:
-                    speculator.begin(prompt, history, limit, request.ignore_eos)
-                choices, drafted, history = speculator.round(controls, history)
-            tokens = [self._token(choice, request) for choice in choices]
-            sequence.advance([token.id for token in (last, *tokens[:-1])])
+                sequence.make_room(min(int(most - 1) * speculator.reach, bursts.MOST_TOKENS) + speculator.reach)
+                if written == 1:
+                    speculator.begin(prompt, history, limits)
+                report, history = speculator.burst(controls, history, most)
+            passes = [(tuple(self._token(c, request) for c in choices), n) for choices, n in bursts.read(report)]
+            self._pacer.stop(len(passes))
+            *read, last = [last, *(token for tokens, _ in passes for token in tokens)]
+            sequence.advance([token.id for token in read])
+            written += len(read)
+            yield from passes
 
-    def _sampler(self, request: Request, prompt: np.ndarray) -> tuple[sampling.Controls, sampling.History]:
+    def _sampler(
+        self, request: Request, prompt: np.ndarray, limit: int
+    ) -> tuple[sampling.Controls, sampling.History, Limits]:
         model, logprobs = self.model, request.logprobs is not None
         asked = request.sampling.over(model.sampling)
         state = sampling.start(asked, prompt, model.config.vocab_size, model.real_tokens, logprobs, request.forced)
-        return transfers.to_device(state)
+        return transfers.to_device((*state, Limits.of(model.stop_ids, limit, request.ignore_eos)))
 
     def _token(self, choice: sampling.Choice, request: Request) -> Token:
         chosen = int(np.asarray(choice.token))
@@ -180,16 +202,16 @@ class Generator:
 
     def _warm_up(self) -> None:
         runner, config = self._runner, self.model.config
-        controls, history = self._sampler(Request([0]), np.zeros(1, np.int32))
+        controls, history, limits = self._sampler(Request([0], ignore_eos=True), np.zeros(1, np.int32), 2**30)
         for smaller in track([0, *chunk_sizes(config)[:-1]], "Compiling"):
             runner.place([], 0)
             hidden = runner.prefill(np.zeros(smaller + 1, np.int32))
         _, history = programs.choose_step(self.model.weights, hidden, controls, history)
         runner.place([], 0)
         if self._speculator is None:
-            runner.decode(controls, history)
+            runner.decode(controls, history, limits, np.int32(1))
         else:
-            self._speculator.warm_up(controls, history)
+            self._speculator.warm_up(controls, history, limits)
         runner.clear_state()
         if self.settings.reuse:
             runner.copy(KVPages, 0, 0)

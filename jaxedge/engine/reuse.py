@@ -71,7 +71,7 @@ class RunningSequence:
         return hidden
 
     def make_room(self, count: int) -> None:
-        """Comes before each pass of the reply, which may write up to `count` tokens."""
+        """Comes before each burst of the reply, which may write up to `count` tokens."""
         if self._reply:
             self._keep_if_due()
         else:

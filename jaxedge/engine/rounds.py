@@ -1,20 +1,20 @@
 """Speculative decoding's compiled step: verify a tree, accept a path, commit it, and draft the next tree.
 
-A round ends with the next one's draft, so the host learns that tree's size along with the tokens, and picks the
-smallest program that holds it.
+A round ends with the next one's draft, so that the next can be compiled for the fewest rows that hold it.
 """
 
 import functools
+import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float32, Int32
 
-from jaxedge.engine import sampling
+from jaxedge.engine import bursts, sampling
+from jaxedge.engine.bursts import Emitted, Limits
 from jaxedge.engine.sampling import Choice, Controls, History
 from jaxedge.model.cache import Cache, commit_path
 from jaxedge.model.trunk import Weights, run_pass, unembed
@@ -27,22 +27,12 @@ from jaxedge.speculation.plan import Plan
 from jaxedge.speculation.tree import Draft
 
 
-class Limits(struct.PyTreeNode):
-    """What ends a reply. The model may choose such a token, but must not read it, so it is never a node."""
-
-    stops: Int32[Array, " stops"]
-    length: Int32[Array, ""]
-
-    def allow(self, history: History, tokens: Int32[Array, "*n"], depths: Int32[Array, "*n"]) -> Bool[Array, "*n"]:
-        return ~jnp.isin(tokens, self.stops) & (history.length + depths < self.length)
-
-
 class Costs(struct.PyTreeNode):
     """In any one unit of time. An adaptive plan drafts whatever yields the most tokens for its cost."""
 
     rounds: Float32[Array, " N"]  # with 1 to N nodes
     head_step: Float32[Array, ""]
-    least_steps: Int32[Array, ""]  # that the head runs even so
+    least_steps: Int32[Array, ""]  # that the head runs even so, in a burst's first round
 
 
 class Drafter(struct.PyTreeNode):
@@ -80,7 +70,7 @@ def round_step(
     guide: Guide,
     costs: Costs,
     size: int,
-) -> tuple[Int32[Array, " report"], History, Drafter, Cache]:
+) -> tuple[Emitted, History, Drafter, Cache]:
     """One pass over the weights with `size` rows, for a draft of at most that many nodes."""
     draft = drafter.draft
     tokens, parents, count = draft.tokens[:size], draft.parents[:size], jnp.minimum(draft.count, size)
@@ -106,22 +96,33 @@ def round_step(
     known = _observe(drafter.odds, guide.plan, draft.guesses[path], draft.cells[path], emitted.token, real)
     drafter, cache = _draft(weights, cache, history, text, known, guide, costs)
 
-    bits = lax.bitcast_convert_type(emitted.logprobs, jnp.int32)
-    table = jnp.concatenate([emitted.token[:, None], bits, emitted.top_ids], axis=1)
-    return (
-        jnp.concatenate([jnp.stack([drafter.draft.count, length, table.shape[1]]), table.ravel()]),
-        history,
-        drafter,
-        cache,
-    )
+    return Emitted(emitted, length, count - 1), history, drafter, cache
 
 
-def read_report(report: Int32[Array, " report"]) -> tuple[list[Choice], int]:
-    """The round's tokens, and the number of nodes in the next draft. They come in one array, so in one transfer."""
-    values = np.asarray(report)
-    planned, length, width = values[:3].tolist()
-    rows: Any = values[3:].reshape(-1, width)[:length]
-    return [Choice(row[0], row[1 : width // 2 + 1].view(np.float32), row[width // 2 + 1 :]) for row in rows], planned
+@functools.partial(jax.jit, donate_argnames=["cache", "history"])
+def round_burst(
+    weights: Weights,
+    cache: Cache,
+    controls: Controls,
+    history: History,
+    drafter: Drafter,
+    guide: Guide,
+    costs: Costs,
+    most: Int32[Array, ""],
+) -> tuple[Int32[Array, "rows width"], History, Drafter, Cache]:
+    """Up to `most` rounds, each with the fewest rows that hold its draft."""
+
+    def way(smaller: int, size: int) -> bursts.Way:
+        def run(carried: tuple[Drafter, Cache], history: History, is_first: Array) -> tuple[Emitted, History, Any]:
+            now = costs.replace(least_steps=costs.least_steps * is_first)
+            emitted, history, *after = round_step(weights, carried[1], controls, history, carried[0], guide, now, size)
+            return emitted, history, tuple(after)
+
+        return bursts.Way(lambda carried: (smaller < carried[0].draft.count) & (carried[0].draft.count <= size), run)
+
+    ways = [way(*pair) for pair in itertools.pairwise([-1, *guide.plan.sizes(weights.config)])]
+    report, history, (drafter, cache) = bursts.run(ways, (drafter, cache), history, guide.limits, most)
+    return report, history, drafter, cache
 
 
 @jax.named_scope("draft")
@@ -141,11 +142,8 @@ def _draft(
     if plan.head:
         head, cache = mtp.guess(weights, cache, guide.shortlist, history.last, (plan.steps, plan.topk), goes_on)
     by_odds = plan.lookup or plan.adaptive
-    draft = tree.build(history.last, head, matches, chances if by_odds else None, allowed, plan.nodes)
-    if plan.adaptive:
-        spent = costs.head_step * (head.tokens[:, :1] >= 0).sum()
-        best = (jnp.cumsum(draft.chances) / (costs.rounds + spent)).argmax().astype(jnp.int32) + 1
-        draft = draft.replace(count=jnp.minimum(best, draft.count))
+    prices = costs.rounds + costs.head_step * (head.tokens[:, :1] >= 0).sum() if plan.adaptive else None
+    draft = tree.build(history.last, head, matches, chances if by_odds else None, allowed, plan.nodes, prices)
     return Drafter(text, known, draft), cache
 
 

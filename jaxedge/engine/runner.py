@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from jaxedge.engine import programs, transfers
-from jaxedge.engine.sampling import Choice, Controls, History
+from jaxedge.engine.bursts import Limits
+from jaxedge.engine.sampling import Controls, History
 from jaxedge.engine.sizing import Sizes
 from jaxedge.model.cache import allocate
 from jaxedge.model.steps import pad_chunk
@@ -44,9 +45,10 @@ class Runner:
         hidden, self.cache = programs.prefill_step(self.weights, self.cache, padded, np.int32(len(chunk)), marks)
         return hidden
 
-    def decode(self, controls: Controls, history: History) -> tuple[Choice, History]:
-        choice, history, self.cache = programs.decode_step(self.weights, self.cache, controls, history)
-        return choice, history
+    def decode(self, controls: Controls, history: History, limits: Limits, most: np.int32) -> tuple[Array, History]:
+        """Runs up to `most` steps, and returns their report."""
+        report, history, self.cache = programs.decode_burst(self.weights, self.cache, controls, history, limits, most)
+        return report, history
 
     def clear_state(self) -> None:
         self.cache = transfers.clear_state(self.cache)

@@ -12,6 +12,7 @@ from flax import traverse_util
 
 from jaxedge.files import Folder
 from jaxedge.loading import orbax, plan, safetensors
+from jaxedge.loading.arena import Arena
 from jaxedge.loading.gguf import GgufModel
 from jaxedge.loading.matching import Matched, is_mtp, key_of, match_tensors
 from jaxedge.loading.scheme import read_scheme
@@ -57,13 +58,13 @@ class Checkpoint:
         return {parameter: stored[0].kind for parameter, stored in self.stored.items()}
 
     def read(self, quantize: plan.Quantize | None) -> Weights:
-        config = self.config
+        config, arena = self.config, Arena()
         plan.check_fits(config, quantize, self.kinds, self.name)
         params: dict[tuple[str, ...], Any] = {}
         for parameter in track(list(self.stored), f"Loading {self.name}", size=lambda parameter: parameter.size):
             stored = self.stored[parameter]
             scaled = stored[0].rounds_inputs or config.activations == "nvfp4"
-            value = read_parameter(parameter, stored, config, quantize, input_scales=scaled)
+            value = read_parameter(parameter, stored, config, quantize, input_scales=scaled, arena=arena)
             params[parameter.path] = jax.device_put(value, may_alias=True)
         weights = Weights(traverse_util.unflatten_dict(params), config)
         log.info("loaded %s: %s of weights, %s", self.name, format_size(tree_bytes(weights)), self.describe(quantize))

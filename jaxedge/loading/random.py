@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxtyping import UInt32
 
 from jaxedge.loading import plan
+from jaxedge.loading.arena import Arena
 from jaxedge.model.config import Config
 from jaxedge.model.trunk import Weights
 from jaxedge.quant import DenseWeight, Fp8Weight, Nvfp4Weight, StackedWeight, Weight
@@ -22,12 +23,16 @@ INPUT_RANGE = 16.0  # what the made-up calibration takes as the largest activati
 def random_weights(config: Config, quantize: plan.Quantize | None) -> Weights:
     """Each matrix roughly preserves its input's size, so that activations stay finite at any depth."""
     params: dict[tuple[str, ...], Weight | Array] = {}
+    arena = Arena()
     for index, parameter in enumerate(plan.parameters(config)):
         stored = parameter.stored(config, quantize)
         if isinstance(stored, Weight):
             leaves, structure = jax.tree.flatten(stored)
             shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-            params[parameter.path] = _matrix(index, structure, shapes, config.activations in ("fp8", "nvfp4"))
+            matrix = _matrix(index, structure, shapes, config.activations in ("fp8", "nvfp4"))
+            if config.backend.name == "cpu" and not isinstance(jax.tree.leaves(matrix)[0], jax.core.Tracer):
+                matrix = jax.device_put(jax.tree.map(arena.copy, matrix), may_alias=True)  # where real ones would be
+            params[parameter.path] = matrix
         else:
             centre = {"dt_bias": -4.0, "conv1d": 0.0}.get(parameter.path[-1], 0.5)
             params[parameter.path] = _vector(index, centre, parameter.shape)

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxedge.loading import plan
+from jaxedge.loading.arena import Arena
 from jaxedge.loading.plan import Parameter
 from jaxedge.loading.stored import FP8_TILE, Stored, largest, read_scale
 from jaxedge.model.config import Config
@@ -20,7 +21,6 @@ from jaxedge.quant.layouts import row_multiple
 
 RUN = 2**21  # values converted at a time, which bounds the temporary memory
 MOST_THREADS = 8
-ALIGNMENT = 64  # at which XLA's CPU client adopts a NumPy buffer without copying it
 
 
 def read_parameter(
@@ -31,6 +31,7 @@ def read_parameter(
     *,
     input_scales: bool = True,
     peaks: Sequence[np.float32] | None = None,
+    arena: Arena | None = None,
 ) -> Weight | np.ndarray:
     """In NumPy arrays. `peaks` stand in for the matrices' own largest magnitudes, if they become NVFP4."""
     first = stored[0]
@@ -50,7 +51,8 @@ def read_parameter(
         shapes = parameter.stored(config, quantize, first.kind)
         if format == "nvfp4" and peaks is None:
             peaks = read_peaks(stored)
-    whole: Any = jax.tree.map(lambda leaf: _aligned_empty(leaf.shape, leaf.dtype), shapes)
+    empty = (arena or Arena()).empty
+    whole: Any = jax.tree.map(lambda leaf: empty(leaf.shape, leaf.dtype), shapes)
     buffers, runs = jax.tree.leaves(whole), _runs(first, layout)
 
     def fill(expert: int, run: int) -> None:
@@ -110,10 +112,3 @@ def _repack(weight: Weight, layout: str) -> Weight:
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(default_threads(), MOST_THREADS), "jaxedge-load")
-
-
-def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + ALIGNMENT, np.uint8)
-    skip = -raw.ctypes.data % ALIGNMENT
-    return raw[skip : skip + size].view(dtype).reshape(shape)

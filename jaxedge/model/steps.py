@@ -38,11 +38,11 @@ def pad_chunk(config: Config, tokens: np.ndarray | Array) -> np.ndarray | Array:
 
 
 def read_chunk(
-    weights: Weights, cache: Cache, tokens: Int32[Array, " T"], count: ArrayLike
+    weights: Weights, cache: Cache, tokens: Int32[Array, " T"], count: ArrayLike, stop_short: bool = False
 ) -> tuple[Float32[Array, "T D"], Pending]:
     """The pass over the first `count` tokens, as a chain that follows slot 0."""
     rows = Rows.chains(jnp.zeros(1, jnp.int32), jnp.full(1, count, jnp.int32), len(tokens))
-    hidden, pending = run_pass(weights, cache, tokens[None], rows)
+    hidden, pending = run_pass(weights, cache, tokens[None], rows, stop_short)
     return hidden[0], pending
 
 

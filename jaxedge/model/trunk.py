@@ -38,7 +38,7 @@ class Weights(struct.PyTreeNode):
 class Trunk(Block):
     @nn.compact
     def __call__(
-        self, tokens: Int32[Array, "B T"], rows: ops.Rows, cache: Cache
+        self, tokens: Int32[Array, "B T"], rows: ops.Rows, cache: Cache, stop_short: bool = False
     ) -> tuple[Float32[Array, "B T D"], Pending]:
         config = self.config
         table = self.matrix("embed_tokens", config.vocab_size, config.hidden_size)
@@ -50,15 +50,23 @@ class Trunk(Block):
         pending: list[LayerRows] = []
         for index, state in enumerate(cache.layers[: len(config.layer_types)]):
             assert not isinstance(state, LastHidden)
-            x, update, layer_rows = DecoderLayer(config, name=f"layers.{index}")(x, update, state, context)
+            keys_only = stop_short and index == len(config.layer_types) - 1
+            x, update, layer_rows = DecoderLayer(config, name=f"layers.{index}")(x, update, state, context, keys_only)
             pending.append(layer_rows)
-        _, hidden = self.add_norm("norm", x, update)
+        hidden = x if stop_short else self.add_norm("norm", x, update)[1]
         if config.mtp:
             pool, last = head_state(cache)
             previous = parents_hidden(hidden, last, rows)
             _, own = Head(config, name="mtp")(embedded, previous, pool, context, keys_only=not self.is_initializing())
             pending += [own, HiddenRows(after(hidden, previous))]
         return hidden, Pending(tuple(pending), rows, cache.lengths[rows.slots])
+
+
+class _LastLayer(Block):
+    @nn.compact
+    def __call__(self, x: Float32[Array, "B T D"], pool: ops.KVPages, context: Context) -> Float32[Array, "B T D"]:
+        layer = DecoderLayer(self.config, name=f"layers.{len(self.config.layer_types) - 1}")
+        return self.add_norm("norm", *layer(x, jnp.zeros_like(x), pool, context)[:2])[1]
 
 
 def _embed(table: Weight, tokens: Int32[Array, "B T"]) -> Float32[Array, "B T D"]:
@@ -72,11 +80,27 @@ def head_state(cache: Cache) -> tuple[ops.KVPages, LastHidden]:
 
 
 def run_pass(
-    weights: Weights, cache: Cache, tokens: Int32[Array, "B T"], rows: ops.Rows
+    weights: Weights, cache: Cache, tokens: Int32[Array, "B T"], rows: ops.Rows, stop_short: bool = False
 ) -> tuple[Float32[Array, "B T D"], Pending]:
-    """Each row's hidden state after the final norm, and what `commit_path` needs. The cache is only read."""
-    result: Any = Trunk(weights.config).apply({"params": weights.params}, tokens, rows, cache)
+    """Each row's hidden state after the final norm, and what `commit_path` needs. The cache is only read.
+
+    With `stop_short`, the last layer gives only its keys and values, and the first result is that layer's input.
+    """
+    result: Any = Trunk(weights.config).apply({"params": weights.params}, tokens, rows, cache, stop_short)
     return result
+
+
+def can_stop_short(config: Config) -> bool:
+    """Of a prompt's rows, only the last needs its hidden state, unless an MTP head reads them all."""
+    return config.layer_types[-1] == "full_attention" and not config.mtp
+
+
+def finish_last_row(weights: Weights, cache: Cache, x: Float32[Array, " D"]) -> Float32[Array, " D"]:
+    """The hidden state of slot 0's last token, once a pass that stopped short has been committed."""
+    rows = ops.Rows.chains(jnp.zeros(1, jnp.int32), jnp.ones(1, jnp.int32), 1)
+    context = Context.of(cache.replace(lengths=cache.lengths - 1), rows)
+    hidden: Any = _LastLayer(weights.config).apply({"params": weights.params}, x[None, None], cache.layers[-1], context)
+    return hidden[0, 0]
 
 
 def run_head(

@@ -43,12 +43,19 @@ class _Node(NamedTuple):
 
 @jax.named_scope("tree")
 def build(
-    root: Int32[Array, ""], head: Guesses, matches: Matches, chances: Array | None, allowed: Allowed, nodes: int
+    root: Int32[Array, ""],
+    head: Guesses,
+    matches: Matches,
+    chances: Array | None,
+    allowed: Allowed,
+    nodes: int,
+    costs: Float32[Array, " N"] | None = None,
 ) -> Draft:
     """Adds the best-scoring child that is not in the tree yet, again and again. A drafter that is off has no columns.
 
     A child's score is its parent's plus the log of its cell's chance or, without `chances`, the head's own logprob.
-    Ties go to the earlier parent, and then to the earlier guess.
+    Ties go to the earlier parent, and then to the earlier guess. Given the `costs` of verifying 1 to N nodes, the tree
+    gets the size that yields the most tokens for its cost.
     """
     steps, topk = head.tokens.shape
     head, matches = jax.tree.map(_with_empty_row, head), matches.replace(tokens=_with_empty_row(matches.tokens))
@@ -68,20 +75,32 @@ def build(
         offered = (guesses >= 0) & (depth < steps) & allowed(guesses, depth + 1)
         return _Node(token, parent, depth, score, follows, guesses, cells, jnp.where(offered, score + gains, -jnp.inf))
 
-    def add(index: Array, tree: _Node) -> _Node:
+    def best_size(chances: Float32[Array, " N"]) -> Int32[Array, ""]:
+        return jnp.int32(nodes) if costs is None else (jnp.cumsum(chances) / costs).argmax().astype(jnp.int32) + 1
+
+    def may_grow(state: tuple[Array, _Node]) -> Bool[Array, ""]:
+        """No later node is likelier than the next, so this supposes that they are all as likely."""
+        index, tree = state
+        hoped = jnp.exp(jnp.where(jnp.arange(nodes) < index, tree.score, tree.offers.max()))
+        return jnp.isfinite(tree.offers.max()) & (best_size(hoped) > index)
+
+    def add(state: tuple[Array, _Node]) -> tuple[Array, _Node]:
+        index, tree = state
         parent, rank = jnp.divmod(tree.offers.argmax().astype(jnp.int32), tree.offers.shape[1])
         token, depth, score = tree.guesses[parent, rank], tree.depth[parent], tree.offers[parent, rank]
         follows = tree.follows[parent] & jnp.append((rank == 0) & (topk > 0), matches.tokens[depth] == token)
         child = node(jnp.maximum(token, 0), parent, depth + 1, score, follows)
         tree = tree._replace(offers=tree.offers.at[parent, rank].set(-jnp.inf))
-        return jax.tree.map(lambda column, value: lax.dynamic_update_index_in_dim(column, value, index, 0), tree, child)
+        return index + 1, jax.tree.map(
+            lambda old, new: lax.dynamic_update_index_in_dim(old, new, index, 0), tree, child
+        )
 
     first = node(root, jnp.int32(-1), jnp.int32(0), jnp.float32(0), jnp.ones(1 + len(matches.lengths), bool))
     tree = jax.tree.map(lambda value: jnp.broadcast_to(value, (nodes, *value.shape)), first)
-    tree = tree._replace(offers=tree.offers.at[1:].set(-jnp.inf))
-    tree = lax.fori_loop(1, nodes, add, tree)
-    count = jnp.isfinite(tree.score).sum(dtype=jnp.int32)
-    return Draft(tree.token, tree.parent, jnp.exp(tree.score), count, tree.guesses, tree.cells)
+    tree = tree._replace(score=tree.score.at[1:].set(-jnp.inf), offers=tree.offers.at[1:].set(-jnp.inf))
+    count, tree = lax.while_loop(may_grow, add, (jnp.int32(1), tree))
+    reached = jnp.exp(tree.score)
+    return Draft(tree.token, tree.parent, reached, jnp.minimum(count, best_size(reached)), tree.guesses, tree.cells)
 
 
 def _with_empty_row(x: Array) -> Array:

@@ -41,8 +41,10 @@ def test_a_tiny_model_generates_and_speculates_through_the_kernels(parrot_path):
         *_, controls, history, _, guide, costs, size = steps["round 4"][1]
         controls, history = controls.replace(temperature=np.float32(0)), history.replace(last=root)
         drafter, cache = rounds.draft_step(weights, cache, history, *steps["draft"][1][3:])
-        report, _, drafter, _ = rounds.round_step(weights, cache, controls, history, drafter, guide, costs, size)
-        return [int(choice.token) for choice in rounds.read_report(report)[0]], drafter.draft
+        (choices, count, _), _, drafter, _ = rounds.round_step(
+            weights, cache, controls, history, drafter, guide, costs, size
+        )
+        return choices.token[:count].tolist(), drafter.draft
 
     ours, tokens, draft = generate(KernelsOnly("gpu", "h100:1:interpreted", layout="gpu"))
     twins, expected_tokens, expected_draft = generate(Backend())

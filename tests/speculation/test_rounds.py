@@ -55,7 +55,7 @@ def scripted_tree(root, right, wrong, rng):
 def test_any_tree_and_path_leave_the_cache_as_plain_decoding_does(parrot, drafting, length, script):
     generator, rng = drafting(**TREE), np.random.default_rng(length)
     prompt, reply = noise(length, length), noise(60, len(script))
-    drafter, play, expected = generator._speculator, generator._speculator.round, jaxedge.new_cache(parrot.config, 256)
+    drafter, play, expected = generator._speculator, generator._speculator.burst, jaxedge.new_cache(parrot.config, 256)
     for token in prompt:
         _, expected = jaxedge.decode(parrot.weights, expected, token)
     steps, done = generator.generate(Request(prompt, GREEDY, forced=reply, ignore_eos=True)), 0
@@ -67,15 +67,15 @@ def test_any_tree_and_path_leave_the_cache_as_plain_decoding_does(parrot, drafti
             def scripted(*state, nodes=nodes, count=1 + right + wrong):
                 draft = drafter._drafter.draft.replace(**nodes, count=np.int32(count))
                 drafter._drafter = drafter._drafter.replace(draft=draft)
-                return play(*state)
+                return play(*state[:-1], np.int32(1))
 
-            drafter.round = scripted
+            drafter.burst = scripted
             assert [token.id for token in next(steps).tokens] == reply[done + 1 : done + 2 + right]
             for token in reply[done : (done := done + 1 + right)]:
                 _, expected = jaxedge.decode(parrot.weights, expected, token)
             assert_same_contents(generator._runner.cache, expected)
     finally:
-        drafter.round = play
+        drafter.burst = play
         steps.close()
 
 
@@ -125,7 +125,7 @@ def test_a_round_has_no_temporary_the_size_of_the_cache(parrot, backend):
     layers = parrot.config.layer_types[2:]
     config = dataclasses.replace(parrot.config, backend=select_backend(backend), kv_cache="fp8", layer_types=layers)
     weights, cache = jax.eval_shape(lambda: (random_weights(config, "nvfp4"), allocate(config, 2**20, snapshots=2**18)))
-    step, arguments = speculator.programs(weights, cache, Plan.of(Settings(draft_vocab=128), config))["round 16"]
+    step, arguments = speculator.programs(weights, cache, Plan.of(Settings(draft_vocab=128), config))["round burst"]
     memory = step.lower(*arguments).compile().memory_analysis()
     smallest = min(map(tree_bytes, jax.tree.leaves(cache.layers)))
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes < smallest / 8

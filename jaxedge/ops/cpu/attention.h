@@ -17,7 +17,7 @@ class Softmax {
  public:
   Softmax(Index queries, Index width)
       : queries_(queries), width_(width),
-        stride_(width % kLanes == 0 && queries <= min(kLanes, 8) ? round_up(queries, 4) : round_up(queries, kLanes)),
+        stride_(width % kLanes == 0 && queries <= min(kLanes, 8) ? round_up(queries, queries > 2 ? 4 : 2) : round_up(queries, kLanes)),
         few_(width % kLanes == 0 && stride_ <= min(kLanes, 8)), period_(max(stride_, kLanes)) {
     const Buffers<7> buffers(Scratch::kTask, {stride_ * width, kPage * stride_, kPage * width, queries * width, period_,
                                               period_, period_});
@@ -39,6 +39,7 @@ class Softmax {
   template <class Sees>
   void absorb(const T* keys, const T* values, Index count, Index step, bool masked, Sees sees) {
     if (!few_) Gemm<float>{as_floats(keys, count, step), width_, 1, q_, stride_, scores_, stride_}(count, stride_, width_);
+    else if (stride_ == 2) score_few<2>(keys, values, count, step);
     else if (stride_ == 4) score_few<4>(keys, values, count, step);
     else if constexpr (kLanes >= 8) score_few<8>(keys, values, count, step);
     for (Index key = 0; masked && key < count; ++key)

@@ -11,6 +11,8 @@
 #include <arm_neon.h>
 #endif
 
+#define UNROLL _Pragma("GCC unroll 16")
+
 namespace jaxedge {
 namespace {
 
@@ -49,7 +51,7 @@ INLINE Bytes16 code_table() { return Bytes16{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2,
 //   from_half(x)        float16 bits, as floats; subnormals are kept whatever the floating-point mode
 //   pair_sums(a, b)     the sums of neighbouring lanes: a's, then b's
 //   decode_codes(x)     for each byte, the entry of code_table() at its low nibble
-//   dot16(w, a, start)  start + Σ w[j]'s four bytes in each lane · a[4j .. 4j + 4)
+//   dot16(w, a, out)    out[v] = Σ w[v][j]'s four bytes in each lane · a[4j .. 4j + 4)
 
 #if defined(__AVX512F__)
 
@@ -63,10 +65,13 @@ INLINE F32 pair_sums(F32 a, F32 b) {
 INLINE U32 decode_codes(U32 x) {  // the table repeats, so the high nibble needs no mask
   return U32(_mm512_permutexvar_epi8(__m512i(x), _mm512_broadcast_i32x4(__m128i(code_table()))));
 }
-INLINE I32 dot16(const U32 (&w)[4], const std::int8_t* a, int start) {
-  __m512i sum = _mm512_set1_epi32(start);
-  for (int j = 0; j < 4; ++j) sum = _mm512_dpbusd_epi32(sum, __m512i(w[j]), _mm512_set1_epi32(read<int>(a + 4 * j)));
-  return I32(sum);
+template <int V>
+INLINE void dot16(const U32 (&w)[V][4], const std::int8_t* a, I32 (&out)[V]) {
+  UNROLL for (int v = 0; v < V; ++v) {
+    __m512i sum = {};
+    UNROLL for (int j = 0; j < 4; ++j) sum = _mm512_dpbusd_epi32(sum, __m512i(w[v][j]), _mm512_set1_epi32(read<int>(a + 4 * j)));
+    out[v] = I32(sum);
+  }
 }
 
 #define HAS_BF16_DOT
@@ -83,11 +88,17 @@ INLINE F32 pair_sums(F32 a, F32 b) { return F32(_mm256_permute4x64_pd(__m256d(_m
 INLINE U32 decode_codes(U32 x) {
   return U32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(code_table())), __m256i(x & 0x0F0F0F0F)));
 }
-INLINE I32 dot16(const U32 (&w)[4], const std::int8_t* a, int start) {
-  const auto product = [&](int j) { return _mm256_maddubs_epi16(__m256i(w[j]), _mm256_set1_epi32(read<int>(a + 4 * j))); };
-  // Eight products of at most 24 * 127 fit in 16 bits.
-  const __m256i sum = _mm256_add_epi16(_mm256_add_epi16(product(0), product(1)), _mm256_add_epi16(product(2), product(3)));
-  return I32(_mm256_madd_epi16(sum, _mm256_set1_epi16(1))) + start;
+template <int V>
+INLINE void dot16(const U32 (&w)[V][4], const std::int8_t* a, I32 (&out)[V]) {
+  __m256i sums[V] = {};  // eight products of at most 24 * 127 fit in 16 bits
+  UNROLL for (int j = 0; j < 4; ++j) {
+    const __m256i four = _mm256_set1_epi32(read<int>(a + 4 * j));
+    UNROLL for (int v = 0; v < V; ++v) {
+      sums[v] = _mm256_add_epi16(sums[v], _mm256_maddubs_epi16(__m256i(w[v][j]), four));
+      asm("" : "+x"(sums[v]));  // in this order, nothing spills
+    }
+  }
+  UNROLL for (int v = 0; v < V; ++v) out[v] = I32(_mm256_madd_epi16(sums[v], _mm256_set1_epi16(1)));
 }
 
 #else
@@ -97,12 +108,15 @@ INLINE U32 widen_words(const void* p) { return U32(vmovl_u16(read<uint16x4_t>(p)
 INLINE F32 from_half(I16 x) { return F32(vcvt_f32_f16(float16x4_t(x))); }
 INLINE F32 pair_sums(F32 a, F32 b) { return F32(vpaddq_f32(float32x4_t(a), float32x4_t(b))); }
 INLINE U32 decode_codes(U32 x) { return U32(vqtbl1q_s8(int8x16_t(code_table()), uint8x16_t(x & 0x0F0F0F0F))); }
-INLINE I32 dot16(const U32 (&w)[4], const std::int8_t* a, int /* start is 0: the codes are not shifted */) {
+template <int V>
+INLINE void dot16(const U32 (&w)[V][4], const std::int8_t* a, I32 (&out)[V]) {
   const int8x16_t x = vld1q_s8(a);
-  int32x4_t sum = vdotq_laneq_s32(vdupq_n_s32(0), int8x16_t(w[0]), x, 0);
-  sum = vdotq_laneq_s32(sum, int8x16_t(w[1]), x, 1);
-  sum = vdotq_laneq_s32(sum, int8x16_t(w[2]), x, 2);
-  return I32(vdotq_laneq_s32(sum, int8x16_t(w[3]), x, 3));
+  UNROLL for (int v = 0; v < V; ++v) {
+    int32x4_t sum = vdotq_laneq_s32(vdupq_n_s32(0), int8x16_t(w[v][0]), x, 0);
+    sum = vdotq_laneq_s32(sum, int8x16_t(w[v][1]), x, 1);
+    sum = vdotq_laneq_s32(sum, int8x16_t(w[v][2]), x, 2);
+    out[v] = I32(vdotq_laneq_s32(sum, int8x16_t(w[v][3]), x, 3));
+  }
 }
 
 #endif

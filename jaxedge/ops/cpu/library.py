@@ -61,6 +61,16 @@ def set_threads(count: int) -> None:
     _library().jaxedge_set_threads(count)
 
 
+def leave_the_cores_to_the_kernels() -> None:
+    """XLA's own threads spin too, and contend with the kernels'. This must come before JAX's first computation."""
+    try:
+        instruction_sets()
+    except JaxedgeError:
+        return
+    os.environ.setdefault("PJRT_NPROC", "1")
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
 def call(
     instruction_set: str,
     kernel: str,

@@ -89,26 +89,40 @@ INLINE void emit_all(const Output& out, Index row, int first, const F32 (&sums)[
   }
 }
 
-void multiply_int8(const Nvfp4Tile tile, const Input<Int8Block>& input, const Output& out) {
-  input.for_groups([&](auto height, Index row, const Int8Block* group) {
-    constexpr int R = decltype(height)::value;
-    for_strips<R, kRegisters / 4>([&](auto vectors, int first) {
-      constexpr int V = decltype(vectors)::value;
-      F32 sums[R][V] = {};
-      const Int8Block* x = group;
-      for (Index block = 0, blocks = input.per_row; block < blocks; ++block, x += R) {
-        UNROLL for (int line = 0; line < 4; ++line) __builtin_prefetch(tile.codes + 2 * block * kTile + kPrefetch / 4 + 16 * line);
-        __builtin_prefetch(tile.scales + block * kTile + kPrefetch / 4);
-        UNROLL for (int v = 0; v < V; ++v) {
-          const U32 low = tile.eight(2 * block, first + v), high = tile.eight(2 * block + 1, first + v);
-          const U32 w[4] = {decode_codes(low), decode_codes(low >> 4), decode_codes(high), decode_codes(high >> 4)};
-          const F32 scale = tile.scale(block, first + v);
-          UNROLL for (int r = 0; r < R; ++r) sums[r][v] += to_float(dot16(w, x[r].values, x[r].start)) * (scale * x[r].scale);
-        }
+// A block of weights is decoded into registers, and then meets every row of a group. With many rows the sums live in the
+// first-level cache, where they cost no arithmetic; Height fixes the count of a few, whose sums then stay in registers.
+template <int Height>
+void multiply_int8(const Nvfp4Tile tile, const Int8Block* x, Index blocks, Index first_row, Index height, const Output& out) {
+  constexpr int V = Height == 1 ? 1 : min(kRegisters / 8, kTileVectors);
+  const Index rows = Height ? Height : height;
+  F32 sums[Height ? Height : Int8Block::kGroup][kTileVectors];
+  for (Index r = 0; r < rows; ++r) UNROLL for (F32& sum : sums[r]) sum = F32{};
+  for (Index block = 0; block < blocks; ++block, x += rows) {
+    UNROLL for (int line = 0; line < 4; ++line) __builtin_prefetch(tile.codes + 2 * block * kTile + kPrefetch / 4 + 16 * line);
+    __builtin_prefetch(tile.scales + block * kTile + kPrefetch / 8);
+    UNROLL for (int first = 0; first < kTileVectors; first += V) {
+      U32 w[V][4];
+      F32 scales[V];
+      UNROLL for (int v = 0; v < V; ++v) {
+        UNROLL for (int j = 0; j < 4; ++j) w[v][j] = decode_codes(tile.eight(2 * block + j / 2, first + v) >> j % 2 * 4);
+        scales[v] = tile.scale(block, first + v);
       }
-      emit_all(out, row, first, sums);
-    });
-  });
+      _Pragma("GCC unroll 4") for (Index r = 0; r < rows; ++r) {
+        I32 products[V];
+        dot16(w, x[r].values, products);
+        UNROLL for (int v = 0; v < V; ++v) sums[r][first + v] += (to_float(products[v]) * x[r].scale + x[r].start) * scales[v];
+      }
+    }
+  }
+  for (Index r = 0; r < rows; ++r) UNROLL for (int v = 0; v < kTileVectors; ++v) out.emit(first_row + r, v, sums[r][v]);
+}
+
+void multiply_int8(const Nvfp4Tile tile, const Input<Int8Block>& input, const Output& out) {
+  for (Index row = 0; row < input.rows; row += Int8Block::kGroup) {
+    const Index height = min(Int8Block::kGroup, input.rows - row);
+    const Int8Block* x = input.blocks + row * input.per_row;
+    height == 1 ? multiply_int8<1>(tile, x, input.per_row, row, 1, out) : multiply_int8<0>(tile, x, input.per_row, row, height, out);
+  }
 }
 
 // Over the pairs of columns from `begin` to `end`.

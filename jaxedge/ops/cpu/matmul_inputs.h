@@ -14,10 +14,10 @@ constexpr int kBlock = 16;
 INLINE U32 round_to_bf16(F32 x) { return x == x ? (U32(x) + 0x7FFF + (U32(x) >> 16 & 1)) & 0xFFFF0000 : U32(x); }
 
 struct Int8Block {
-  static constexpr int kGroup = kRegisters / 2;
+  static constexpr int kGroup = 64;
   std::int8_t values[kBlock];  // in the order in which nibbles unpack: of each eight, the even ones and then the odd
   float scale;
-  std::int32_t start;  // cancels the codes' offset
+  float start;  // cancels the codes' offset
 
   void set(const float* x) {
     using Floats = float __attribute__((vector_size(16)));
@@ -38,7 +38,7 @@ struct Int8Block {
       totals += rounded;
     }
     scale = peak / 127.0f;
-    start = -kCodeOffset * (totals[0] + totals[1] + totals[2] + totals[3]);
+    start = -kCodeOffset * (totals[0] + totals[1] + totals[2] + totals[3]) * scale;
   }
 };
 

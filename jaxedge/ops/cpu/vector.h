@@ -3,8 +3,6 @@
 
 #include "isa.h"
 
-#define UNROLL _Pragma("GCC unroll 16")
-
 namespace jaxedge {
 namespace {
 

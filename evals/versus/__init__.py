@@ -1,0 +1,1 @@
+"""jaxedge against llama.cpp, on the same threads, taking turns."""

@@ -1,0 +1,121 @@
+"""The comparison's works. Each gives rows of one table."""
+
+import hashlib
+import json
+import shutil
+import statistics
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from jaxedge.chat import Tokenizer
+from jaxedge.chat.transcripts import Transcript
+from jaxedge.engine.generator import Generator
+from jaxedge.errors import JaxedgeError
+from jaxedge.flags import EngineFlags
+from jaxedge.loading import load_random
+from jaxedge.loading.checkpoint import open_files
+from jaxedge.loading.config import read_config
+from jaxedge.loading.sources import locate
+
+from .. import full_size
+from ..gguf_shape import write_random
+from . import shapes, turns
+from .programs import JAXEDGE, Setup, resident_bytes, run, serving
+
+PROMPT = 320  # tokens: the replay's median turn
+MOST_CONTEXT = 49152  # the replay's longest turn fits, even in pico's small vocabulary
+_BARE_JAX = "import jax; jax.jit(lambda x: x + 1)(1).block_until_ready(); print(open('/proc/self/status').read())"
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    ours: str
+    theirs: str
+    ratio: float | None  # above 1, jaxedge is ahead
+    note: str = ""
+
+
+def speeds(setup: Setup, title: str, model: str, layers: int | None, depth: int, rounds: int) -> Iterator[Row]:
+    generate = 16 if layers else 64
+    flags = EngineFlags(ctx=depth + PROMPT + generate, quantize="nvfp4", speculate="off", threads=setup.threads)
+    folder = setup.made(_name(model, f"{layers}-layers"), partial(_cut, model, layers)) if layers else model
+    generator = Generator(load_random(folder, **flags.prepare()), flags.settings())
+    quantize = partial(setup.quantize, partial(write_random, generator.model.config), kind="Q4_K_M")
+    gguf = setup.made(_name(model, f"{layers or 'all'}-layers.gguf"), quantize)
+    outcome = shapes.compare(setup, generator, gguf, PROMPT, generate, depth, rounds, repeat=3 if depth else 1)
+    moved = outcome.step_bytes * statistics.median(outcome.decode.ours)
+    share = f"{moved / 1e9:.1f} of {outcome.bandwidth / 1e9:.1f} GB/s: {moved / outcome.bandwidth:.0%}"
+    for name, each, note in (("decode", outcome.decode, share), (f"prefill of {PROMPT}", outcome.prefill, "")):
+        yield Row(f"{title}: {name}, tokens/s", spread(each.ours), spread(each.theirs), each.ratio, note)
+
+
+def agent(setup: Setup, model: str, transcripts: Sequence[Transcript], kind: str | None, trial: int) -> Iterator[Row]:
+    """With a `kind` for the peer's weights, ours are NVFP4. Without, both sides keep the checkpoint's own."""
+    files = open_files(model)
+    config, convert = read_config(files), partial(run, *JAXEDGE, "convert", model)
+    ctx = min(config.max_positions, MOST_CONTEXT)
+    if not (asked := turns.fitting(transcripts, Tokenizer.from_folder(files), ctx)):
+        raise JaxedgeError(f"none of these conversations has a turn that fits {model}'s context of {ctx} tokens")
+    gguf = setup.made(_name(model, f"{kind}.gguf"), partial(setup.quantize, convert, kind=kind) if kind else convert)
+
+    def tune(path: Path) -> None:
+        path.write_text(json.dumps(turns.tune(setup, gguf, ctx, asked[:trial], config.mtp)))
+
+    build = (setup.llama / "llama-server").stat().st_mtime
+    options = json.loads(
+        setup.made(_name(model, "tuned.json", kind, build, setup.threads, asked[:trial]), tune).read_text()
+    )
+    ours = setup.ours(model, ctx, *["--quantize", "nvfp4"] * bool(kind))
+    sides = turns.compare(ours, setup.peer(gguf, ctx, *options), asked)
+    for key, figure in (("latency_ms", "mean turn"), ("prompt_ms", "of which prefill"), ("predicted_ms", "and decode")):
+        here, peer = (statistics.fmean(timings[key] for timings in side) for side in sides)
+        title, note = (
+            f"{Path(model).name}, {len(asked)} turns: ",
+            f"{kind or 'the same weights'}, `{' '.join(options)}`",
+        )
+        whole = key == "latency_ms"
+        yield Row(f"{title * whole}{figure}, ms", f"{here:,.0f}", f"{peer:,.0f}", peer / here, note * whole)
+
+
+def footprint(setup: Setup, model: str) -> Iterator[Row]:
+    """Both servers as they start by default, with the model's own tokenizer and a context of 8,192 tokens."""
+
+    def plain(out: Path) -> None:
+        full_size.make(source := locate(model, weights=False), out)
+        for path in [*source.glob("tokenizer*"), *source.glob("chat_template*")]:
+            shutil.copyfile(path, out / path.name)
+
+    convert = partial(run, *JAXEDGE, "convert", setup.made(_name(model, "bfloat16"), plain))
+    orbax = setup.made(_name(model, "orbax"), lambda out: convert(out, "--quantize", "nvfp4"))
+    gguf = setup.made(_name(model, "served.gguf"), partial(setup.quantize, convert, kind="Q4_K_M"))
+    seconds, sizes = [], []
+    for command in (setup.ours(orbax, 8192), setup.peer(gguf, 8192)) * 2:
+        with serving(command) as server:
+            server.complete(range(1000, 1000 + PROMPT), 32)
+            seconds.append(server.start_seconds)
+            sizes.append(server.resident_bytes / 2**20)
+    bare, (ours, theirs) = resident_bytes(run(sys.executable, "-c", _BARE_JAX)) / 2**20, sizes[2:]
+    note = f"JAX alone takes {bare:,.0f}; the rest is {(ours - bare) / theirs:.2f} times llama.cpp's"
+    yield Row("peak resident memory, MiB", f"{ours:,.0f}", f"{theirs:,.0f}", None, note)
+    yield Row(
+        "second start, s", f"{seconds[2]:.1f}", f"{seconds[3]:.1f}", None, f"the one before took {seconds[0]:.1f}"
+    )
+
+
+def spread(figures: Sequence[float]) -> str:
+    return f"{statistics.median(figures):.1f} ({min(figures):.1f} to {max(figures):.1f})"
+
+
+def _cut(model: str, layers: int, out: Path) -> None:
+    out.mkdir()
+    (out / "config.json").write_text(json.dumps(full_size.first_layers(locate(model, weights=False), layers)))
+
+
+def _name(model: str, ending: str, *more: object) -> str:
+    """Two models of one name must not share a file."""
+    config = read_config(open_files(model))
+    return f"{Path(model).name}-{hashlib.sha256(repr((model, config, more)).encode()).hexdigest()[:8]}-{ending}"
