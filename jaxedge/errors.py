@@ -27,3 +27,7 @@ class ContextLengthError(RequestError):
     """The tokens do not fit the context."""
 
     code = "context_length_exceeded"
+
+    def __init__(self, message: str, param: str | None = None, counts: tuple[int, int] | None = None) -> None:
+        super().__init__(message, param)
+        self.counts = counts  # the prompt's tokens, and the context's

@@ -1,6 +1,7 @@
 """The application, and its life from binding a port to closing the engine."""
 
 import asyncio
+import dataclasses
 import errno
 import logging
 import os
@@ -8,59 +9,110 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from jaxedge.errors import JaxedgeError
 
-from . import openai_replies, openai_routes
-from .transport import MAX_BODY_BYTES, WORKER, Failure, json_response
+from . import anthropic_replies, openai_replies
+from .monitor import METRICS, Metrics
+from .policy import Access, Limits, is_loopback
+from .routes import PAGE_FILES, routes
+from .transport import ACCESS, LIMITS, RECORD, WORKER, Failure, Record, json_response
 from .worker import Worker
 
 log = logging.getLogger(__name__)
 
 _SHUTDOWN_SECONDS = 2.0  # for clients to read their last bytes
+_BACKLOG = 1024  # connections; more than the queue holds, so that the surplus is refused and not left to time out
+_OPEN_PATHS = ("/health", *PAGE_FILES)
 
 
-def create_app(worker: Worker) -> web.Application:
-    app = web.Application(middlewares=[_errors], client_max_size=MAX_BODY_BYTES + 1)
-    app[WORKER] = worker
-    app.router.add_get("/health", _health)
-    app.add_routes(openai_routes.routes)
+def create_app(worker: Worker, access: Access | None = None, limits: Limits | None = None) -> web.Application:
+    limits = limits or Limits()
+    app = web.Application(middlewares=[_recorded, _guarded], client_max_size=limits.body_bytes + 1)
+    app[WORKER], app[ACCESS], app[LIMITS], app[METRICS] = worker, access or Access(), limits, Metrics(worker)
+    app.on_response_prepare.append(_permit_origin)
+    app.add_routes(routes())
     return app
 
 
-async def _health(request: web.Request) -> web.Response:
-    return json_response({"status": "ok", "model": request.app[WORKER].engine.model.name})
-
-
 @web.middleware
-async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _recorded(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Turns a failure into the error of the route's protocol, and notes how the request ended."""
+    record = request[RECORD] = Record()
     try:
-        return await handler(request)
+        response = await handler(request)
+        record.status = record.status or response.status
+        return response
     except ConnectionError:
         return web.Response(status=400)  # for nobody: the client has gone
     except Exception as error:
         failure = Failure.of(error, request)
-        response = json_response(openai_replies.error(failure), failure.status)
+        record.status, record.code = failure.status, failure.code
+        form = anthropic_replies if request.path.startswith("/v1/messages") else openai_replies
+        response = json_response(form.error(failure), failure.status)
         if isinstance(error, web.HTTPMethodNotAllowed):
             response.headers["Allow"] = error.headers["Allow"]
-        if failure.status == 503:
+        if failure.status in (429, 503):
             response.headers["Retry-After"] = "1"
+        if failure.status == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
         return response
+    finally:
+        record.status = record.status or 499  # nginx's code for a client that left
+        request.app[METRICS].note(request, record)
+
+
+@web.middleware
+async def _guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
+    access, headers = request.app[ACCESS], request.headers
+    access.check_host(headers.get("Host", "localhost"))  # only HTTP/1.0 may leave it out, and no browser does
+    if (origin := headers.get("Origin")) is not None:
+        access.check_origin(origin, headers.get("Host", ""))
+        request[RECORD].origin = origin
+        if request.method == "OPTIONS":
+            asked = headers.get("Access-Control-Request-Headers", "")
+            permits = {"Allow-Methods": "GET, POST", "Allow-Headers": asked, "Max-Age": "600"}
+            return web.Response(status=204, headers={f"Access-Control-{name}": text for name, text in permits.items()})
+    if request.path not in _OPEN_PATHS:
+        access.check_key(headers)
+    return await handler(request)
+
+
+async def _permit_origin(request: web.Request, response: web.StreamResponse) -> None:
+    if (record := request.get(RECORD)) and record.origin:
+        response.headers.update({"Access-Control-Allow-Origin": record.origin, "Vary": "Origin"})
 
 
 @asynccontextmanager
-async def listening(worker: Worker, host: str, port: int) -> AsyncIterator[str]:
+async def listening(
+    worker: Worker, host: str, port: int, access: Access | None = None, limits: Limits | None = None
+) -> AsyncIterator[str]:
     """Binds the port, only then starts the worker, and gives the URL. On leaving, a loaded engine is closed."""
+    access = access or Access()
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(host or "0.0.0.0", port)
+    except (OSError, UnicodeError) as error:
+        raise JaxedgeError(f"cannot listen on {host}:{port}: {_why(error)}") from error
+    is_local = all(is_loopback(str(address[0])) for *_, address in found)
+    # Beyond loopback the server cannot know the names that it goes by, unless it is told.
+    access = dataclasses.replace(access, hosts=(*access.hosts, host or "0.0.0.0") if is_local or access.hosts else ("*",))
     runner = web.AppRunner(
-        create_app(worker), handler_cancellation=True, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS
+        create_app(worker, access, limits),
+        handler_cancellation=True,
+        access_log=None,
+        logger=_protocol_log(),
+        shutdown_timeout=_SHUTDOWN_SECONDS,
     )
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, host, port).start()
+            await web.TCPSite(runner, host, port, backlog=_BACKLOG).start()
         except (OSError, UnicodeError) as error:
             raise JaxedgeError(f"cannot listen on {host}:{port}: {_why(error)}") from error
+        if not is_local and access.api_key is None:
+            log.warning("%s is beyond loopback and there is no --api-key: whoever can reach it can use the model", host)
         worker.start()
         yield f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
     finally:
@@ -71,6 +123,19 @@ async def listening(worker: Worker, host: str, port: int) -> AsyncIterator[str]:
         finally:
             await runner.cleanup()
             worker.intake.shutdown(wait=False, cancel_futures=True)
+
+
+def _protocol_log() -> logging.Logger:
+    """aiohttp reports malformed HTTP with a traceback that quotes the bytes."""
+    logger = log.getChild("http")
+    logger.addFilter(_without_the_bytes)
+    return logger
+
+
+def _without_the_bytes(record: logging.LogRecord) -> bool:
+    if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError | web.RequestPayloadError):
+        record.msg, record.args, record.exc_info = "malformed HTTP: %s", (type(error).__name__,), None
+    return True
 
 
 def _why(error: Exception) -> str:

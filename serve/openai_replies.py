@@ -2,24 +2,22 @@
 
 import codecs
 import dataclasses
+import itertools
 import secrets
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from jaxedge.engine.events import CallArguments, CallStart, Done, Event, Logprob, Reasoning, Reply, Text
+from jaxedge.engine.events import CallArguments, CallStart, Chosen, Done, Event, Logprob, Reasoning, Reply, Text
 
+from . import exchanges, transport
+from .bodies import Json
 from .transport import Failure
-
-Json = dict[str, Any]
 
 _IMPOSSIBLE = -9999.0  # JSON has no minus infinity
 
 
-class Writer(ABC):
-    """Writes one request's reply, whole or as chunks."""
-
+class Writer(exchanges.Writer):
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -28,16 +26,33 @@ class Writer(ABC):
         self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         self._include_usage, self._with_logprobs = include_usage, logprobs
 
-    def whole(self, reply: Reply) -> Json:
+    def whole(self, events: Sequence[Event]) -> Json:
+        reply = Reply.from_events(events)
         choice = self._choice(self._message(reply), reply.logprobs, reply.finish_reason)
         totals = {"usage": _usage(reply), "timings": dataclasses.asdict(reply.timings)}
         return {**self._head, "object": self.whole_object, "choices": [choice], **totals}
 
+    def stream(self, events: Sequence[Event]) -> bytes:
+        starts = sorted({0, *(place for place, event in enumerate(events) if isinstance(event, Chosen))})
+        runs = (events[start:end] for start, end in itertools.pairwise([*starts, len(events)]))
+        data = b"".join(transport.event(chunk) for run in runs for chunk in self.chunks(run))
+        return data + b"data: [DONE]\n\n" * isinstance(events[-1], Done)
+
+    def keep_alive(self) -> bytes:
+        delta = self._deltas([]) or [self._no_delta()]
+        return transport.event(self._chunk([self._choice(delta[0], (), None)]))
+
+    def failure(self, failure: Failure) -> bytes:
+        return transport.event(error(failure))
+
     def chunks(self, events: Sequence[Event]) -> Iterator[Json]:
+        """If the events begin with a chosen token, so does the first chunk."""
+        token = {"token": dataclasses.asdict(events[0])} if isinstance(events[0], Chosen) else {}
         logprobs = [event for event in events if isinstance(event, Logprob)]
-        deltas = self._deltas(events) or ([self._no_delta()] if logprobs else [])
+        deltas = self._deltas(events) or ([self._no_delta()] if logprobs or token else [])
         for number, delta in enumerate(deltas, 1):
-            yield self._chunk([self._choice(delta, logprobs if number == len(deltas) else (), None)])
+            choice = self._choice(delta, logprobs if number == len(deltas) else (), None)
+            yield self._chunk([choice], **token if number == 1 else {})
         if isinstance(done := events[-1], Done):
             timings = dataclasses.asdict(done.timings)
             yield self._chunk([self._choice(self._no_delta(), (), done.finish_reason)], timings=timings)

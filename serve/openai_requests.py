@@ -1,17 +1,17 @@
-"""The bodies of OpenAI's two completion routes, and the queries that they stand for.
+"""The bodies of OpenAI's two completion routes, and the queries that they stand for."""
 
-Every field is implemented, refused, or listed here as having no bearing on the reply. A null is an absent field.
-"""
+from typing import Annotated, Any, ClassVar, Literal
 
-from abc import abstractmethod
-from typing import Annotated, Any, Literal, Self
+from pydantic import Field
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-
-from jaxedge.chat import values
+from jaxedge.engine.engine import Prepared
 from jaxedge.engine.query import Query
 from jaxedge.engine.request import MAX_TOP_LOGPROBS, Sampling
 from jaxedge.errors import RequestError
+
+from . import exchanges
+from .bodies import Json, Options, Salt, TopK
+from .openai_replies import ChatWriter, CompletionWriter, Writer
 
 # Labels and hints for a hosted service.
 METADATA = frozenset(
@@ -28,13 +28,10 @@ ONLY_NEUTRAL: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "echo": (False,),
     "suffix": ("",),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "verbosity": ("medium",),
     "functions": ([],),
     "function_call": ("none",),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
     "cache_prompt": (True,),
     "min_tokens": (0,),
     "typical_p": (1,),
@@ -42,30 +39,34 @@ ONLY_NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 _Limit = Annotated[int, Field(ge=-1, lt=2**63)]  # -1 is llama.cpp's "no limit"
 _Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 
 
-class StreamOptions(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
+class StreamOptions(Options):
     include_usage: bool | None = None
     continuous_usage_stats: Literal[False] | None = None
     include_obfuscation: Literal[False] | None = None
 
 
-class Body(BaseModel):
+class ChunkOptions(StreamOptions):
+    include_tokens: bool | None = None
+
+
+class Body(exchanges.Body):
     """What the two routes share."""
 
-    model_config = ConfigDict(strict=True, extra="forbid")
+    labels, only_neutral = METADATA, ONLY_NEUTRAL
+    writer_type: ClassVar[type[Writer]]
 
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: ChunkOptions = ChunkOptions()
+    response_format: Json | None = None
     max_tokens: _Limit | None = None
     max_completion_tokens: _Limit | None = None
     stop: str | list[str] = []
     ignore_eos: bool = False
-    cache_salt: Annotated[str, Field(max_length=1024)] = ""
+    cache_salt: Salt = ""
     temperature: float | None = None
-    top_k: Annotated[int, Field(lt=2**31)] | None = None
+    top_k: TopK | None = None
     top_p: float | None = None
     min_p: float | None = None
     presence_penalty: float | None = None
@@ -73,22 +74,10 @@ class Body(BaseModel):
     repetition_penalty: float | None = None
     repeat_penalty: float | None = None
     logit_bias: dict[str, float] = {}
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    seed: Seed | None = None
 
-    @classmethod
-    def read(cls, given: dict[str, Any]) -> Self:
-        fields = {name: value for name, value in given.items() if value is not None and name not in METADATA}
-        for name, neutral in ONLY_NEUTRAL.items():
-            if name in fields and fields.pop(name) not in neutral:
-                raise RequestError(f"{name} is not supported, other than as {values.compact(neutral[0])}", name)
-        try:
-            return cls.model_validate({name: _whole(value) for name, value in fields.items()})
-        except ValidationError as error:
-            raise _refusal(error) from error
-
-    @abstractmethod
-    def query(self) -> Query:
-        """What the body asks of the engine."""
+    def writer(self, model: str, prepared: Prepared) -> Writer:
+        return self.writer_type(model, bool(self.stream_options.include_usage), prepared.query.logprobs is not None)
 
     def _shared(self) -> dict[str, Any]:
         if not all(token.isascii() and token.isdigit() and len(token) < 10 for token in self.logit_bias):
@@ -113,10 +102,14 @@ class Body(BaseModel):
             "stop": self.stop,
             "ignore_eos": self.ignore_eos,
             "cache_salt": self.cache_salt,
+            "response_format": self.response_format,
+            "report_tokens": self.stream and bool(self.stream_options.include_tokens),
         }
 
 
 class ChatBody(Body):
+    writer_type = ChatWriter
+
     messages: list[Any]  # the engine checks messages and tools, for its Python callers too
     tools: list[Any] = []
     tool_choice: str | dict[str, Any] = "auto"
@@ -126,16 +119,21 @@ class ChatBody(Body):
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
     def query(self) -> Query:
-        if self.tool_choice not in ("auto", "none"):
-            raise RequestError("tool_choice must be 'auto' or 'none': a call cannot be forced", "tool_choice")
+        if self.add_generation_prompt == self.continue_final_message:
+            problem = "add_generation_prompt must be false with continue_final_message, and true without"
+            raise RequestError(problem, "add_generation_prompt")
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         switch = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
         return Query(
             messages=self.messages,
-            tools=self.tools if self.tool_choice == "auto" else None,
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            continue_final_message=self.continue_final_message,
             parallel_tool_calls=self.parallel_tool_calls,
             logprobs=self.top_logprobs if self.logprobs else None,
             reasoning=self.reasoning_effort,
@@ -145,6 +143,8 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
+    writer_type = CompletionWriter
+
     prompt: str | list[Any]
     logprobs: _Alternatives | None = None
 
@@ -155,21 +155,3 @@ class CompletionBody(Body):
         if isinstance(prompt, list) and not set(map(type, prompt)) <= {int}:
             raise RequestError("prompt must be one text or one list of token ids; send a batch one by one", "prompt")
         return Query(prompt=prompt, logprobs=self.logprobs, **self._shared())
-
-
-def _whole(value: Any) -> Any:
-    """JSON has one kind of number, so 20.0 will do for 20."""
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
-
-
-def _refusal(error: ValidationError) -> RequestError:
-    problems = error.errors(include_url=False, include_input=False)
-    first = problems[0]
-    name = str(first["loc"][0])[:100]
-    path = ".".join(map(str, first["loc"]))[:100] if name == "stream_options" else name
-    if first["type"] == "extra_forbidden":
-        return RequestError(f"{path} is not supported", name)
-    if first["type"] == "missing":
-        return RequestError(f"{path} is required", name)
-    wanted = dict.fromkeys(problem["msg"] for problem in problems if problem["loc"][0] == first["loc"][0])
-    return RequestError(f"{path}: {' or '.join(wanted).replace('or Input should be', 'or')}", name)

@@ -1,21 +1,36 @@
 """What every wire protocol needs from HTTP: JSON in, JSON or server-sent events out, and failures as statuses."""
 
+import asyncio
 import logging
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from jaxedge.chat import values
-from jaxedge.errors import RequestError
+from jaxedge.errors import ContextLengthError, RequestError
 
-from .worker import UnavailableError, Worker
+from .policy import Access, Limits, RefusedError
+from .worker import Job, UnavailableError, Worker
 
 log = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 32 * 2**20
-WORKER = web.AppKey("worker", Worker)
+
+@dataclass
+class Record:
+    """What is known of a request so far."""
+
+    arrived: float = field(default_factory=time.monotonic)
+    origin: str | None = None  # of the page that sent it, once that has been found to be allowed
+    job: Job | None = None
+    status: int | None = None
+    code: str | None = None
+
+
+WORKER, ACCESS, LIMITS = web.AppKey("worker", Worker), web.AppKey("access", Access), web.AppKey("limits", Limits)
+RECORD = web.RequestKey("record", Record)
 
 
 @dataclass(frozen=True)
@@ -26,10 +41,15 @@ class Failure:
     message: str
     param: str | None = None
     code: str | None = None
+    counts: tuple[int, int] | None = None  # as in ContextLengthError
 
     @classmethod
     def of(cls, error: Exception, request: web.Request) -> "Failure":
         match error:
+            case ContextLengthError():
+                return cls(400, str(error), error.param, error.code, error.counts)
+            case RefusedError():
+                return cls(error.status, str(error), code=error.code)
             case RequestError():
                 return cls(400, str(error), error.param, error.code)
             case UnavailableError():
@@ -41,17 +61,23 @@ class Failure:
                 allowed = " or ".join(sorted(error.allowed_methods))
                 return cls(405, f"{request.path} takes {allowed}, not {request.method}", code="method_not_allowed")
             case web.HTTPRequestEntityTooLarge():
-                return cls(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB", code="request_too_large")
+                limit = f"{request.app[LIMITS].body_bytes:,} bytes, which --max-body sets"
+                return cls(413, f"the body is over the limit of {limit}", code="request_too_large")
             case web.RequestPayloadError() | HttpProcessingError():
                 return cls(400, "the body cannot be decoded as its Content-Encoding or Transfer-Encoding says")
-        log.error("%s %s failed", request.method, request.path, exc_info=error)
+        log.error("a request failed", exc_info=error)
         return cls(500, f"the server failed with {type(error).__name__}; its log has the details")
 
 
 async def read_body(request: web.Request) -> bytes:
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
-    return await request.read()
+    limits = request.app[LIMITS]
+    if (request.content_length or 0) > limits.body_bytes:
+        raise web.HTTPRequestEntityTooLarge(limits.body_bytes, request.content_length or 0)
+    try:
+        async with asyncio.timeout(limits.client_seconds):
+            return await request.read()
+    except TimeoutError as error:
+        raise RefusedError(408, "timeout", f"the body did not arrive within {limits.client_seconds:g} s") from error
 
 
 def parse_body(body: bytes) -> dict[str, Any]:
@@ -77,8 +103,19 @@ async def open_event_stream(request: web.Request) -> web.StreamResponse:
     return response
 
 
-def event(value: Any) -> bytes:
-    return b"data: " + _encode(value) + b"\n\n"
+async def send(request: web.Request, response: web.StreamResponse, data: bytes, is_last: bool) -> None:
+    """A client that stops reading is dropped, which frees what was waiting for it."""
+    try:
+        async with asyncio.timeout(request.app[LIMITS].client_seconds):
+            await (response.write_eof if is_last else response.write)(data)
+    except TimeoutError as error:
+        if request.transport is not None:
+            request.transport.abort()
+        raise ConnectionResetError from error
+
+
+def event(value: Any, name: str | None = None) -> bytes:
+    return (f"event: {name}\n".encode() if name else b"") + b"data: " + _encode(value) + b"\n\n"
 
 
 def _encode(value: Any) -> bytes:

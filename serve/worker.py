@@ -2,18 +2,25 @@
 
 import asyncio
 import logging
-import queue
+import secrets
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 from jaxedge.engine.engine import Engine, Prepared
 from jaxedge.engine.events import Done, Event
+from jaxedge.errors import RequestError
+
+from .policy import RefusedError
 
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 5.0  # longer than most tool calls, so that a working agent does not write its state after every turn
+STALL_SECONDS = 600.0  # far longer than any one pass over the weights
+MAX_QUEUE = 64
 
 
 class UnavailableError(Exception):
@@ -23,57 +30,85 @@ class UnavailableError(Exception):
 class Job:
     """One request's events, on their way from the model's thread to the event loop."""
 
-    def __init__(self, prepared: Prepared, streamed: bool) -> None:
-        self.prepared = prepared
+    def __init__(self, prepared: Prepared, streamed: bool, place: object) -> None:
+        self.prepared, self.place = prepared, place
         self.cancelled = False
+        self.began = 0.0
+        self.done: Done | None = None
         self._streamed = streamed
-        self._unsent: list[Event] = []
-        self._loop = asyncio.get_running_loop()
-        self._arrived: asyncio.Queue[list[Event] | Exception] = asyncio.Queue()
+        self._untaken: deque[Event] = deque()
+        self._error: Exception | None = None
+        self._loop, self._news = asyncio.get_running_loop(), asyncio.Event()
+        self._is_waking = False
 
     def put(self, events: list[Event]) -> None:
         """Wakes the event loop only if the client is waiting for these: it competes with the model for a core."""
-        self._unsent += events
-        if events and (self._streamed or isinstance(events[-1], Done)):
-            self._send(self._unsent)
-            self._unsent = []
+        if events and isinstance(events[-1], Done):
+            self.done = events[-1]
+        self._untaken += events
+        if events and (self._streamed or self.done):
+            self._wake()
 
     def fail(self, error: Exception) -> None:
-        self._send(error)
+        self._error = error
+        self._wake()
 
-    def _send(self, item: list[Event] | Exception) -> None:
-        if not self.cancelled:
-            self._loop.call_soon_threadsafe(self._arrived.put_nowait, item)
+    def _wake(self) -> None:
+        if not (self.cancelled or self._is_waking):
+            self._is_waking = True
+            self._loop.call_soon_threadsafe(self._news.set)
 
-    async def batches(self) -> AsyncIterator[list[Event]]:
+    async def take(self, deadline: float | None = None) -> list[Event]:
+        """Whatever has come since the last call: at least one event, unless the loop's clock reaches the deadline."""
         while True:
-            item = await self._arrived.get()
-            if isinstance(item, Exception):
-                raise item
-            yield item
-            if isinstance(item[-1], Done):
-                return
+            self._news.clear()
+            self._is_waking, error = False, self._error
+            if self._untaken and (self._streamed or isinstance(self._untaken[-1], Done)):
+                return [self._untaken.popleft() for _ in range(len(self._untaken))]
+            if error is not None:
+                raise error
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await self._news.wait()
+            except TimeoutError:
+                return []
 
 
 class Worker:
-    def __init__(self, open_engine: Callable[[], Engine], idle_seconds: float = IDLE_SECONDS) -> None:
+    def __init__(
+        self, open_engine: Callable[[], Engine], idle_seconds: float = IDLE_SECONDS, max_queue: int = MAX_QUEUE
+    ) -> None:
         self.loaded: Future[Engine] = Future()
         self.finished: Future[None] = Future()
         # One thread parses and tokenizes, which keeps that off the event loop and keeps requests in order.
         self.intake = ThreadPoolExecutor(1, thread_name_prefix="jaxedge-intake")
-        self._open_engine, self._idle_seconds = open_engine, idle_seconds
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._stopping = False
+        self._open_engine, self._idle_seconds, self._max_queue = open_engine, idle_seconds, max_queue
+        self._jobs: deque[Job] = deque()
+        self._changed = threading.Condition()
+        self._places: set[object] = set()
+        self._draining = self._stopping = self._broken = False
+        self._pass_began: float | None = None
 
     def start(self) -> None:
         self.loaded.set_running_or_notify_cancel()
         self.finished.set_running_or_notify_cancel()
         threading.Thread(target=self._main, name="jaxedge-model", daemon=True).start()
 
+    async def drain(self, seconds: float) -> None:
+        """Takes no more requests, and waits for those that it has."""
+        self._draining, deadline = True, time.monotonic() + seconds
+        while self._places and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+
     def stop(self) -> None:
         """Fails the running request after its current pass, and those that wait. Then the engine is closed."""
-        self._stopping = True
-        self._jobs.put(None)
+        with self._changed:
+            self._stopping = True
+            self._changed.notify()
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._places)
 
     @property
     def engine(self) -> Engine:
@@ -82,16 +117,46 @@ class Worker:
             raise UnavailableError("the model is still loading")
         return self.loaded.result()
 
+    def require_healthy(self) -> None:
+        if self.engine and self._draining:
+            raise UnavailableError("the server is shutting down")
+        if self._broken:
+            raise UnavailableError("the model fails even on a trivial prompt; the log has the cause")
+        if (began := self._pass_began) is not None and time.monotonic() > began + STALL_SECONDS:
+            raise UnavailableError(f"a pass over the weights has taken more than {STALL_SECONDS:.0f} s")
+
+    def is_healthy(self) -> bool:
+        with suppress(UnavailableError):
+            self.require_healthy()
+            return True
+        return False
+
     @contextmanager
-    def submit(self, prepared: Prepared, streamed: bool) -> Iterator[Job]:
+    def admit(self) -> Iterator[object]:
+        """A place among the requests in flight. It is given up when the model is done, however slowly the client reads."""
+        self.require_healthy()
+        if len(self._places) > self._max_queue:
+            raise RefusedError(429, "queue_full", f"the queue is full, with {self._max_queue} requests waiting")
+        self._places.add(place := object())
+        try:
+            yield place
+        finally:
+            self._places.discard(place)
+
+    @contextmanager
+    def submit(self, prepared: Prepared, streamed: bool, place: object = None) -> Iterator[Job]:
         """Queues a job. Leaving the block, as a disconnect makes a handler do, stops it within one pass."""
-        self._require_running()
-        job = Job(prepared, streamed)
-        self._jobs.put(job)
+        job = Job(prepared, streamed, place)
+        with self._changed:
+            self._require_running()
+            self._jobs.append(job)
+            self._changed.notify()
         try:
             yield job
         finally:
             job.cancelled = True
+            with self._changed, suppress(ValueError):
+                self._jobs.remove(job)
 
     def _require_running(self) -> None:
         if self._stopping:
@@ -101,11 +166,12 @@ class Worker:
         try:
             with self._open_engine() as engine:
                 self.loaded.set_result(engine)
-                job = self._jobs.get()
+                job = self._wait(None)
                 while job is not None:
                     self._run(engine, job)
                     job = self._next_job(engine)
         except BaseException as error:
+            self._stopping = self.loaded.done()
             if not self.loaded.done():
                 self.loaded.set_exception(error)
             self.finished.set_exception(error)
@@ -113,25 +179,45 @@ class Worker:
             self.finished.set_result(None)
 
     def _run(self, engine: Engine, job: Job) -> None:
+        job.began = time.monotonic()
         try:
             with closing(engine.run(job.prepared)) as passes:
-                while not job.cancelled:
+                while not (job.cancelled or job.done):
                     self._require_running()
-                    job.put(events := next(passes))
-                    if events and isinstance(events[-1], Done):
-                        return
+                    self._pass_began = time.monotonic()
+                    if (events := next(passes)) and isinstance(events[-1], Done):
+                        self._places.discard(job.place)  # before the client can send its next request
+                    job.put(events)
         except Exception as error:
+            if not isinstance(error, RequestError | UnavailableError):
+                self._probe(engine)
             job.fail(error)
+        finally:
+            self._pass_began = None
+
+    def _probe(self, engine: Engine) -> None:
+        """Tells a failure that belongs to one request from one that every request would meet."""
+        try:
+            engine.complete([0], max_tokens=2, ignore_eos=True, cache_salt=secrets.token_hex(8))
+        except Exception:
+            if not self._broken:
+                log.exception("the model fails even on a trivial prompt")
+            self._broken = True
+        else:
+            self._broken = False
 
     def _next_job(self, engine: Engine) -> Job | None:
         """Waits for a job, and once things have been quiet for a while, lets the engine tidy up."""
+        while (job := self._wait(self._idle_seconds)) is None and self._broken and not self._stopping:
+            self._probe(engine)
         try:
-            return self._jobs.get(timeout=self._idle_seconds)
-        except queue.Empty:
-            pass
-        try:
-            while self._jobs.empty() and engine.idle():
+            while not (job or self._jobs or self._stopping) and engine.idle():
                 pass
         except Exception:
             log.exception("housekeeping failed")
-        return self._jobs.get()
+        return job or self._wait(None)
+
+    def _wait(self, seconds: float | None) -> Job | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._jobs or self._stopping, seconds)
+            return self._jobs.popleft() if self._jobs else None

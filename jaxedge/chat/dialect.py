@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jaxedge.chat.calls import FUNCTION
 from jaxedge.chat.messages import Message
 from jaxedge.chat.parser import THINK, THINK_END, ReplyParser
 from jaxedge.chat.parts import CallStart
@@ -40,6 +41,7 @@ class Dialect:
     has_late_system: bool  # and one that comes later, where it stands
     repeats_assistant: bool  # it lets two of the assistant's turns follow each other
     has_tools: bool  # it renders tools, calls and results, in a form that the reply parser reads
+    xml_calls: bool  # those calls are in Qwen's form, and not JSON
     thinks: bool
     efforts: tuple[str, ...]  # the values of `reasoning_effort` that it accepts
 
@@ -67,7 +69,8 @@ class Dialect:
             has_system=_SYSTEM["content"] in with_system,
             has_late_system=0 <= late.find(_USER["content"]) < late.find(_LATE["content"]),
             repeats_assistant=render([_USER, _ASSISTANT, _ASSISTANT]).count(_ASSISTANT["content"]) == 2,
-            has_tools=_shows_tools(render(exchange, [_TOOL]), _TOOL),
+            has_tools=(has_tools := _shows_tools(with_tools := render(exchange, [_TOOL]), _TOOL)),
+            xml_calls=has_tools and f"{FUNCTION}called_probe" in with_tools,
             thinks=THINK_END in template.source or THINK in template.source,
             efforts=tuple(e for e in EFFORTS if render([_USER], enable_thinking=True, reasoning_effort=e)),
         )

@@ -35,6 +35,13 @@ def normalize_tools(tools: Sequence[Mapping[str, Any]] | None) -> list[Tool]:
     return [_tool(tool, f"tools[{number}]") for number, tool in enumerate(tools or ())]
 
 
+def asks_to_continue(messages: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether the last message has DeepSeek's and Mistral's `prefix` flag."""
+    if any(message.get("prefix") for message in messages[:-1]):
+        raise RequestError("only the last message can be a prefix", "messages")
+    return bool(messages[-1].get("prefix"))
+
+
 def is_query(message: Message) -> bool:
     """Whether a person wrote this message. Some clients send tool results in the user's name."""
     if message["role"] != "user":
@@ -61,9 +68,8 @@ def _message(given: Any, where: str) -> Message:
         raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}", f"{where}.role")
     if given.get("images") or given.get("audio"):
         raise RequestError(f"{where}: {_TEXT_ONLY}", where)
-    if given.get("prefix") or given.get("function_call"):
-        field = "prefix" if given.get("prefix") else "function_call"
-        raise RequestError(f"{where}.{field} is not supported", f"{where}.{field}")
+    if given.get("function_call"):
+        raise RequestError(f"{where}.function_call is not supported", f"{where}.function_call")
     if role == "user" and given.get("content") is None:
         raise RequestError(f"{where}.content is required", f"{where}.content")
     message: Message = {"role": role, "content": _text(given.get("content"), f"{where}.content")}

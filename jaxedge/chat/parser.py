@@ -25,7 +25,9 @@ class ReplyParser:
     Without tools, tool markup is text like any other.
     """
 
-    def __init__(self, tools: Sequence[Mapping[str, Any]] = (), thinking: Thinking = "off") -> None:
+    def __init__(self, tools: Sequence[Mapping[str, Any]] = (), thinking: Thinking = "off", continues: bool = False) -> None:
+        self._continues = continues  # the text carries on a sentence, so a space at its start is a real one
+        self.is_thinking = thinking == "open"
         self._schemas = Schemas(tools) if tools else None
         self._reader = Reader()
         self._parts: list[Part] = []
@@ -50,7 +52,9 @@ class ReplyParser:
     def _reply(self, thinking: Thinking) -> Reading[None]:
         reader = self._reader
         if thinking == "open" or (thinking == "optional" and (yield from reader.take(THINK))):
+            self.is_thinking = True
             yield from self._reasoning()
+            self.is_thinking = False
             while (yield from reader.take("\n")):
                 pass
         if self._schemas is not None:
@@ -81,7 +85,8 @@ class ReplyParser:
     def _reasoning(self) -> Reading[None]:
         reader, schemas = self._reader, self._schemas
         thought = _Trimmed(Reasoning, self._parts.append)
-        yield from reader.spaces()
+        if not self._continues:
+            yield from reader.spaces()
         while (tag := (yield from reader.until(_THINK_END_OR_CALL, thought.add))) == OPEN:
             reader.record()
             yield from reader.spaces()

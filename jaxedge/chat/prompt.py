@@ -7,8 +7,8 @@ from typing import Any
 
 from jaxedge.chat.dialect import EFFORTS, Dialect
 from jaxedge.chat.encoder import Encoder
-from jaxedge.chat.messages import Message, Tool, is_query, normalize_messages, normalize_tools
-from jaxedge.chat.parser import THINK, Thinking
+from jaxedge.chat.messages import Message, Tool, asks_to_continue, is_query, normalize_messages, normalize_tools
+from jaxedge.chat.parser import THINK, THINK_END, Thinking
 from jaxedge.chat.preamble import with_tools_as_text
 from jaxedge.chat.tokenizer import Tokenizer
 from jaxedge.errors import ContextLengthError, RequestError
@@ -25,6 +25,7 @@ class Prompt:
     tools: Sequence[Tool] = ()
     thinking: Thinking = "off"
     marks: Sequence[int] = ()  # as in `Request`
+    begun: str = ""  # the start of the answer, or of the reasoning if that is open, where the request supplies one
 
 
 class Prompter:
@@ -39,7 +40,7 @@ class Prompter:
         """Text as it is, control tokens included, or ids."""
         if not isinstance(prompt, str):
             return Prompt("", ids := list(prompt), marks=self._reply_start(ids))
-        self._refuse_far_too_long(prompt, "prompt")
+        self.refuse_far_too_long(prompt, "prompt")
         return Prompt(prompt, ids := self._tokenizer.encode(prompt, framed=True), marks=self._reply_start(ids))
 
     def _reply_start(self, ids: list[int]) -> tuple[int, ...]:
@@ -55,32 +56,46 @@ class Prompter:
         reasoning: bool | str = False,
         variables: Mapping[str, Any] | None = None,
         salt: str = "",
+        continues: bool = False,
     ) -> Prompt:
-        """`reasoning` is on, off or an effort. `variables` go to the template, and have the last word."""
+        """`reasoning` is on, off or an effort. `variables` go to the template, and have the last word.
+
+        With `continues`, the last message is the start of the reply.
+        """
         template, dialect = self._tokenizer.template, self.dialect
         if template is None or dialect is None:
             raise RequestError("this model has no chat template, so it can only complete plain text", "messages")
         conversation, checked_tools = normalize_messages(messages), normalize_tools(tools)
         variables = _variables(dialect, reasoning, variables or {})
+        thought = answer = ""
+        if asks_to_continue(messages) or continues:
+            thought, answer = _unfinished(conversation, dialect)
+            variables |= {"enable_thinking": bool(thought)} if thought or answer else {}
         shown, shown_tools, variables = self._encoder.protect([conversation, checked_tools, variables])
 
         if not dialect.has_tools:
             shown, shown_tools = with_tools_as_text(shown, shown_tools), None
         shown, system_turns = _place_system_messages(shown, dialect)
         text = _swap_in_system_turns(template.render(shown, shown_tools, variables), system_turns, dialect)
-        self._refuse_far_too_long(text, "messages")
-
         generation_prompt = max(text.rfind(dialect.assistant_header), 0) if dialect.assistant_header else len(text)
-        ids, counts = self._encoder.encode(text, salt, _fork_offsets(text, generation_prompt, conversation, dialect))
+        thinking = _thinking(text, generation_prompt, dialect)
+        forks = _fork_offsets(text, generation_prompt, conversation, dialect)
+        if thought or answer:
+            text += self._encoder.protect(_reply_so_far(thought, answer, thinking))
+            thinking = "off" if answer else "open"
+        self.refuse_far_too_long(text, "messages")
+
+        ids, counts = self._encoder.encode(text, salt, forks)
         return Prompt(
             text=self._encoder.restore(text),
             ids=ids,
             tools=checked_tools,
-            thinking=_thinking(text, generation_prompt, dialect),
+            thinking=thinking,
             marks=tuple(dict.fromkeys(count for count in counts if count)),
+            begun=answer or thought,
         )
 
-    def _refuse_far_too_long(self, text: str, param: str) -> None:
+    def refuse_far_too_long(self, text: str, param: str) -> None:
         """Tokenizing megabytes at once takes gigabytes, so a long text is first counted piece by piece."""
         if self._ctx is None or len(text) <= _LONG_TEXT:
             return
@@ -90,7 +105,23 @@ class Prompter:
             if count > 2 * self._ctx:
                 estimate = count * len(text) // min(start + piece, len(text))
                 message = f"the prompt has about {estimate} tokens, but the context holds {self._ctx}"
-                raise ContextLengthError(message, param)
+                raise ContextLengthError(message, param, counts=(estimate, self._ctx))
+
+
+def _unfinished(conversation: list[Message], dialect: Dialect) -> tuple[str, str]:
+    """Takes the last message off, and gives its reasoning and its content."""
+    last = conversation.pop()
+    if last["role"] != "assistant" or "tool_calls" in last or not conversation:
+        raise RequestError("only an assistant's message, after another and with no calls, can be continued", "messages")
+    return last.get("reasoning_content", "") if dialect.thinks else "", last["content"]
+
+
+def _reply_so_far(thought: str, answer: str, thinking: Thinking) -> str:
+    """What the model would have written after the generation prompt."""
+    opening = f"{THINK}\n" if thought and thinking != "open" else ""
+    if answer and (thought or thinking == "open"):
+        return f"{opening}{thought.strip()}\n{THINK_END}\n\n{answer}"
+    return opening + thought + answer
 
 
 def _variables(dialect: Dialect, reasoning: bool | str, given: Mapping[str, Any]) -> dict[str, Any]:

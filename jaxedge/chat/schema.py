@@ -34,19 +34,19 @@ class Schemas:
     def kinds(self, tool: str, parameter: str) -> Kinds:
         """The types that a parameter may have. One that the tool does not declare is a string."""
         root = self._parameters.get(tool)
-        objects = list(_branches([root], root))
+        objects = list(branches([root], root))
         declared = [found for branch in objects if (found := _child(branch.get("properties"), parameter)) is not None]
         declared = declared or [extra for branch in objects if (extra := branch.get("additionalProperties"))]
         if not declared:
             return frozenset({"string"})
-        return frozenset(kind for branch in _branches(declared, root) for kind in _own_kinds(branch)) or _ANY
+        return frozenset(kind for branch in branches(declared, root) for kind in _own_kinds(branch)) or _ANY
 
 
 def _child(parent: Any, key: str) -> Any:
     return parent.get(key) if isinstance(parent, dict) else None
 
 
-def _branches(schemas: Sequence[Any], root: Any) -> Iterator[dict[str, Any]]:
+def branches(schemas: Sequence[Any], root: Any) -> Iterator[dict[str, Any]]:
     """The schemas, and all that they reach by combination or local reference, once each."""
     pending, seen = list(schemas), set()
     while pending:

@@ -1,5 +1,7 @@
 """Chat and completion over a loaded model: what the server, the terminal and Python callers all use."""
 
+import dataclasses
+import functools
 import threading
 from collections import abc
 from collections.abc import Sequence
@@ -7,15 +9,18 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self, Unpack
 
+from jaxedge.chat.grammar import Demands
+from jaxedge.chat.messages import normalize_tools
 from jaxedge.chat.prompt import Prompt, Prompter
 from jaxedge.engine.events import Event, Reply
 from jaxedge.engine.query import Messages, Options, Query, Tools
 from jaxedge.engine.request import Request, Step
 from jaxedge.engine.settings import Settings
 from jaxedge.engine.transcriber import Transcriber
-from jaxedge.errors import JaxedgeError
+from jaxedge.errors import JaxedgeError, RequestError
 
 if TYPE_CHECKING:
+    from jaxedge.chat.constraints import Compiler, Matcher
     from jaxedge.engine.generator import Generator
     from jaxedge.loading import Model
 
@@ -79,14 +84,22 @@ class Engine:
 
     # What follows is for the server, which needs the stages apart. It is not part of the public interface.
 
+    def render(self, query: Query) -> Prompt:
+        """The tokens that the model would read, whether or not they fit its context."""
+        if query.prompt is not None:
+            return self._prompter.completion(query.prompt)
+        reasoning = self.settings.reasoning if query.reasoning is None else query.reasoning
+        tools, variables = None if query.tool_choice == "none" else query.tools, query.chat_template_kwargs
+        continues = query.continue_final_message
+        return self._prompter.chat(query.messages, tools, reasoning, variables, query.cache_salt, continues)
+
+    def tokenize(self, text: str, framed: bool, literal: bool) -> list[int]:
+        self._prompter.refuse_far_too_long(text, "prompt")
+        return self.model.tokenizer.encode(text, framed=framed, literal=literal)
+
     def prepare(self, query: Query) -> Prepared:
         """Everything that can refuse a query. It does not wait for the model, and runs on any thread."""
-        if query.prompt is not None:
-            prompt = self._prompter.completion(query.prompt)
-        else:
-            reasoning = self.settings.reasoning if query.reasoning is None else query.reasoning
-            variables = query.chat_template_kwargs
-            prompt = self._prompter.chat(query.messages, query.tools, reasoning, variables, query.cache_salt)
+        prompt = self.render(query)
         request = Request(
             prompt=prompt.ids,
             sampling=query.sampling,
@@ -97,7 +110,7 @@ class Engine:
             marks=prompt.marks,
         )
         self.generator.check(request)
-        return Prepared(query, prompt, request)
+        return Prepared(query, prompt, dataclasses.replace(request, grammar=self._grammar(query, prompt)))
 
     def run(self, prepared: Prepared) -> abc.Generator[list[Event], None, None]:
         """The events of each pass over the weights, which may be none, so that the caller can stop after any pass."""
@@ -120,6 +133,22 @@ class Engine:
         """Does one small piece of housekeeping, unless a reply is under way. Returns whether more remains."""
         with self._turn:
             return not self._closed and self._steps is None and self.generator.idle()
+
+    def _grammar(self, query: Query, prompt: Prompt) -> "Matcher | None":
+        tools = prompt.tools or normalize_tools(query.tools)
+        if not (demands := Demands.of(tools, query.tool_choice, query.response_format, query.parallel_tool_calls)):
+            return None
+        if query.ignore_eos and (demands.schema is not None or demands.must_call):
+            raise RequestError("ignore_eos cannot go with a format that ends the reply", "ignore_eos")
+        return self._compiler.compile(demands, prompt.thinking, prompt.begun)
+
+    @functools.cached_property
+    def _compiler(self) -> "Compiler":
+        """It indexes the whole vocabulary, so it waits for the first request that needs it."""
+        from jaxedge.chat.constraints import Compiler
+
+        dialect = self._prompter.dialect
+        return Compiler(self.model.tokenizer, self.model.stop_ids, dialect is not None and dialect.xml_calls)
 
     def _events(self, prepared: Prepared) -> abc.Generator[Event, None, None]:
         with closing(self.run(prepared)) as passes:

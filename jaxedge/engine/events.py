@@ -1,7 +1,7 @@
 """What an engine reports while it writes a reply, and the reply that this adds up to."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from jaxedge.chat.parts import CallArguments, CallEnd, CallStart, Reasoning, Text
@@ -11,6 +11,7 @@ __all__ = [
     "CallArguments",
     "CallEnd",
     "CallStart",
+    "Chosen",
     "Done",
     "Event",
     "Logprob",
@@ -35,10 +36,19 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class Chosen:
+    """A token of the reply, ahead of whatever it spells. Only a query with `report_tokens` gets these."""
+
+    id: int
+    drafted: bool  # a drafter guessed it, so it cost no pass of its own
+
+
+@dataclass(frozen=True)
 class Usage:
     prompt_tokens: int
     cached_tokens: int  # the part of the prompt that was not read again
     completion_tokens: int  # the stop token included
+    reasoning_tokens: int = field(default=0, compare=False)  # the part of the completion up to the think block's end
 
 
 @dataclass(frozen=True)
@@ -51,7 +61,7 @@ class Done:
     timings: Timings
 
 
-Event = Text | Reasoning | CallStart | CallArguments | CallEnd | Logprob | Done
+Event = Text | Reasoning | CallStart | CallArguments | CallEnd | Logprob | Chosen | Done
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """The token loop: one request at a time, from token ids to token ids."""
 
-import contextlib
 import dataclasses
 import itertools
 import logging
 import time
 from collections.abc import Generator as Iterator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -29,6 +30,9 @@ from jaxedge.model.steps import chunk_sizes
 from jaxedge.ops import KVPages
 from jaxedge.progress import track
 from jaxedge.speculation.plan import Plan
+
+if TYPE_CHECKING:
+    from jaxedge.chat.constraints import Matcher
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +66,8 @@ class Generator:
             raise RequestError("the prompt is empty", "prompt")
         if length >= self.ctx:
             raise ContextLengthError(
-                f"the prompt has {length} tokens, which leaves no room for a reply in the context of {self.ctx} tokens"
+                f"the prompt has {length} tokens, which leaves no room for a reply in the context of {self.ctx} tokens",
+                counts=(length, self.ctx),
             )
         try:
             prompt = np.array(request.prompt)
@@ -89,13 +94,17 @@ class Generator:
         prompt = self.check(request)
         if self._running:
             raise RuntimeError("a request is running; finish or close it first")
-        self._running = True
+        self._running, refusal = True, None
         try:
             sequence = RunningSequence(
                 self._runner, self.store, self._archive, prompt, request.cache_salt, request.marks, self.settings
             )
-            with contextlib.suppress(GeneratorExit):
+            try:
                 yield from self._run(request, prompt, sequence, began)
+            except GeneratorExit:
+                pass
+            except RequestError as error:  # from the grammar, between steps
+                refusal = error
             sequence.finish()
         except BaseException:  # a step that fails or is interrupted takes the cache that it was donated with it
             log.warning("a step did not finish, so the stored prefixes are dropped")
@@ -104,6 +113,8 @@ class Generator:
             raise
         finally:
             self._running = False
+        if refusal is not None:
+            raise refusal
 
     def idle(self) -> bool:
         """Does a little of the work that should not delay a request. Returns whether more remains."""
@@ -130,10 +141,11 @@ class Generator:
 
         limit = min(request.max_tokens or self.ctx, self.ctx - len(prompt))
         controls, history, limits = self._sampler(request, prompt, limit)
-        choice, history = programs.choose_step(self.model.weights, hidden, controls, history)
+        grammar = request.grammar.copy() if request.grammar else None
+        choice, history = programs.choose_step(self.model.weights, hidden, _masked(controls, grammar), history)
         first = self._token(choice, request)
         timings, began = dataclasses.replace(timings, prompt_ms=_since(began)), time.perf_counter()
-        later = self._passes(request, prompt, sequence, first, controls, history, limits)
+        later = self._passes(request, prompt, sequence, grammar, first, controls, history, limits)
         for tokens, drafted in itertools.chain([((first,), 0)], later):
             timings = dataclasses.replace(
                 timings,
@@ -152,26 +164,31 @@ class Generator:
         request: Request,
         prompt: np.ndarray,
         sequence: RunningSequence,
+        grammar: "Matcher | None",
         last: Token,
         controls: sampling.Controls,
         history: sampling.History,
         limits: Limits,
     ) -> Iterator[tuple[tuple[Token, ...], int], None, None]:
         """The tokens of each pass after the prompt's, and how many it drafted. They are computed a burst at a time."""
-        speculator, written = self._speculator, 1
+        speculator, written, newest = self._speculator, 1, [last]
         while True:
-            most = self._pacer.start(written)
+            most = self._pacer.start(0 if grammar else written)  # the host works out each pass's masks
+            if grammar:
+                grammar.advance([token.id for token in newest])
             if speculator is None:
                 sequence.make_room(int(most))
-                report, history = self._runner.decode(controls, history, limits, most)
+                report, history = self._runner.decode(_masked(controls, grammar), history, limits, most)
             else:
                 sequence.make_room(min(int(most - 1) * speculator.reach, bursts.MOST_TOKENS) + speculator.reach)
                 if written == 1:
                     speculator.begin(prompt, history, limits)
-                report, history = speculator.burst(controls, history, most)
+                masked = _masked(controls, grammar, *speculator.draft()) if grammar else controls
+                report, history = speculator.burst(masked, history, most)
             passes = [(tuple(self._token(c, request) for c in choices), n) for choices, n in bursts.read(report)]
             self._pacer.stop(len(passes))
-            *read, last = [last, *(token for tokens, _ in passes for token in tokens)]
+            newest = [token for tokens, _ in passes for token in tokens]
+            *read, last = last, *newest
             sequence.advance([token.id for token in read])
             written += len(read)
             yield from passes
@@ -181,7 +198,8 @@ class Generator:
     ) -> tuple[sampling.Controls, sampling.History, Limits]:
         model, logprobs = self.model, request.logprobs is not None
         asked = request.sampling.over(model.sampling)
-        state = sampling.start(asked, prompt, model.config.vocab_size, model.real_tokens, logprobs, request.forced)
+        sizes, nodes = (model.config.vocab_size, model.real_tokens), self.plan.nodes if self.plan else 1
+        state = sampling.start(asked, prompt, *sizes, logprobs, request.forced, nodes)
         return transfers.to_device((*state, Limits.of(model.stop_ids, limit, request.ignore_eos)))
 
     def _token(self, choice: sampling.Choice, request: Request) -> Token:
@@ -219,6 +237,16 @@ class Generator:
         if self._archive is not None:
             self._archive.warm_up()
         jax.block_until_ready(runner.cache)
+
+
+def _masked(
+    controls: sampling.Controls, grammar: "Matcher | None", tokens: Sequence[int] = (0,), parents: Sequence[int] = (-1,)
+) -> sampling.Controls:
+    if grammar is None:
+        return controls
+    allowed = np.full(controls.allowed.shape, 2**32 - 1, np.uint32)
+    grammar.fill(allowed, tokens, parents)
+    return controls.replace(is_masked=jax.device_put(np.True_), allowed=jax.device_put(allowed))
 
 
 def _since(began: float) -> float:

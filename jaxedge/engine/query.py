@@ -21,6 +21,8 @@ _TYPES: dict[str, Any] = {
     "reasoning": bool | str | None,
     "chat_template_kwargs": Mapping | None,
     "parallel_tool_calls": bool,
+    "continue_final_message": bool,
+    "report_tokens": bool,
 }
 
 
@@ -44,6 +46,10 @@ class Options(TypedDict, total=False):
     reasoning: bool | str | None
     chat_template_kwargs: Mapping[str, Any] | None
     parallel_tool_calls: bool
+    tool_choice: str | Mapping[str, Any]
+    response_format: Mapping[str, Any] | None
+    continue_final_message: bool
+    report_tokens: bool
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,10 @@ class Query:
     reasoning: bool | str | None = None  # on, off or an effort; None leaves it to the engine's settings
     chat_template_kwargs: Mapping[str, Any] | None = None
     parallel_tool_calls: bool = True  # if not, the reply ends with its first call
+    tool_choice: str | Mapping[str, Any] = "auto"
+    response_format: Mapping[str, Any] | None = None
+    continue_final_message: bool = False
+    report_tokens: bool = False
 
     def __post_init__(self) -> None:
         for name, kind in _TYPES.items():
@@ -69,7 +79,8 @@ class Query:
                 raise RequestError(f"{name} cannot be of type {type(value).__name__}", name)
         if len(self.stops) > MAX_STOPS or not all(isinstance(s, str) and len(s) <= MAX_STOP_LENGTH for s in self.stops):
             raise RequestError(f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters", "stop")
-        if self.prompt is not None and (self.messages or self.tools or self.reasoning or self.chat_template_kwargs):
+        for_chat = self.messages, self.tools, self.reasoning, self.chat_template_kwargs, self.continue_final_message
+        if self.prompt is not None and any(for_chat):
             raise RequestError("a plain prompt takes no messages, tools, reasoning or template options", "prompt")
 
     @property

@@ -5,9 +5,12 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from jaxedge.errors import RequestError
+
+if TYPE_CHECKING:
+    from jaxedge.chat.constraints import Matcher
 
 MAX_TOP_LOGPROBS = 20
 MAX_FORCED = 4096
@@ -71,6 +74,7 @@ class Request:
     marks: Sequence[int] = ()  # lengths of prefixes that later prompts are likely to share, most valuable first
     pause: int = 0  # a prefill chunk ends after this many tokens, so that the rest can be timed
     forced: Sequence[int] = ()  # the reply begins with these, whatever the model prefers: for timing a recorded one
+    grammar: "Matcher | None" = None  # at the reply's start; the token loop advances a copy
 
 
 @dataclass(frozen=True)

@@ -79,11 +79,11 @@ def round_step(
     hidden, pending = run_pass(weights, cache, tokens[None], rows)
     logits, ancestors, live = unembed(weights, hidden[0], count), rows.ancestors[0], jnp.arange(size) < count
 
-    def choose(logits: Float32[Array, " V"], path: Bool[Array, " T"], is_live: Bool[Array, ""]) -> Choice:
+    def choose(logits: Float32[Array, " V"], path: Bool[Array, " T"], node: Int32[Array, ""]) -> Choice:
         so_far = history.extend(tokens, path.at[0].set(False))  # the root is in the history already
-        return sampling.sample(logits, controls, so_far, is_live)
+        return sampling.sample(logits, controls, so_far, node < count, node)
 
-    choices = jax.vmap(choose)(logits, ancestors, live)
+    choices = jax.vmap(choose)(logits, ancestors, jnp.arange(size))
     usable = live & guide.limits.allow(history, tokens, rows.depths[0])
     on_path = tree.accept(tokens, parents, ancestors, usable, choices.token)
     (path,), length = jnp.nonzero(on_path, size=min(size, guide.plan.steps + 1)), on_path.sum(dtype=jnp.int32)

@@ -1,6 +1,6 @@
 """Choosing a token on the device. Whatever a request can vary is an array, and the vocabulary is never sorted.
 
-The order is: penalties, bias, temperature, top-k, top-p, min-p.
+The order is: penalties, bias, a grammar's mask, temperature, top-k, top-p, min-p.
 """
 
 import secrets
@@ -44,6 +44,8 @@ class Controls(struct.PyTreeNode):
     seed: UInt32[Array, " 2"]
     logprobs: Bool[Array, ""]
     forced: Int32[Array, " forced"]  # the reply's tokens where they are given, and -1 elsewhere and at the end
+    is_masked: Bool[Array, ""]
+    allowed: UInt32[Array, "nodes V/32"]  # if so, a bit for each token that may follow each row of the next pass
 
 
 class History(struct.PyTreeNode):
@@ -78,6 +80,7 @@ def start(
     real_tokens: int,
     logprobs: bool,
     forced: Sequence[int] = (),
+    nodes: int = 1,
 ) -> tuple[Controls, History]:
     """A request's state, as host arrays."""
     bias = np.zeros(vocab_size, np.float32)
@@ -97,6 +100,8 @@ def start(
         "seed": np.array(divmod(seed, 2**32), np.uint32),
         "logprobs": np.bool_(logprobs),
         "forced": np.pad(np.array(forced, np.int32), (0, MAX_FORCED + 1 - len(forced)), constant_values=-1),
+        "is_masked": np.bool_(False),
+        "allowed": np.zeros((nodes, -(-vocab_size // 32)), np.uint32),
     }
     empty: tuple[Any, ...] = np.zeros(vocab_size, np.int32), np.int32(0), np.int32(0)
     return Controls(**fields), History(*empty)
@@ -104,13 +109,18 @@ def start(
 
 @jax.named_scope("sample")
 def sample(
-    logits: Float32[Array, " V"], controls: Controls, history: History, matters: Bool[Array, ""] | bool = True
+    logits: Float32[Array, " V"],
+    controls: Controls,
+    history: History,
+    matters: Bool[Array, ""] | bool = True,
+    node: Int32[Array, ""] | int = 0,
 ) -> Choice:
     """The draw depends only on the seed and the position in the reply.
 
     Under vmap a search runs for every row if one needs it, so rows of padding say that their choice does not matter.
     """
     scores = _penalise(logits, controls, history.counts) + controls.bias
+    scores = lax.cond(controls.is_masked, lambda: _mask(scores, controls.allowed[node]), lambda: scores)
 
     def draw() -> Array:
         best, ids = top_k(scores, CANDIDATES)
@@ -155,6 +165,11 @@ def _unsorted_top_k(x: Float32[Array, " n"], k: int) -> tuple[Float32[Array, " k
 
 def _in_groups(x: Float32[Array, " V"], fill: float) -> Float32[Array, "groups 256"]:
     return jnp.pad(x, (0, -len(x) % GROUP), constant_values=fill).reshape(-1, GROUP)
+
+
+def _mask(scores: Float32[Array, " V"], words: UInt32[Array, " V/32"]) -> Float32[Array, " V"]:
+    bits = words[:, None] >> jnp.arange(32, dtype=jnp.uint32)[None] & 1
+    return jnp.where(bits.reshape(-1)[: len(scores)], scores, -jnp.inf)
 
 
 def _penalise(logits: Float32[Array, " V"], controls: Controls, counts: Int32[Array, " V"]) -> Float32[Array, " V"]:

@@ -55,6 +55,12 @@ class Speculator:
             runner.weights, runner.cache, history, text, self._odds, self._guide(), self._costs()
         )
 
+    def draft(self) -> tuple[list[int], list[int]]:
+        """The tokens and the parents of the tree that the next round verifies."""
+        draft = self._drafter.draft
+        tokens, parents, count = map(np.asarray, (draft.tokens, draft.parents, draft.count))
+        return tokens[:count].tolist(), parents[:count].tolist()
+
     def burst(self, controls: Controls, history: History, most: np.int32) -> tuple[Any, History]:
         """Runs up to `most` rounds, and returns their report."""
         before = len(self._reply)
@@ -158,7 +164,7 @@ def new_shortlist(weights: Weights, plan: Plan) -> Shortlist | None:
 def programs(weights: Weights, cache: Cache, plan: Plan) -> dict[str, tuple[Any, tuple[Any, ...]]]:
     """Like `programs.programs`, for speculation's steps. The shortlist and the drafter are shapes alone."""
     size = weights.config.vocab_size
-    controls, history = sampling.start(Sampling(), [0], size, size, logprobs=False)
+    controls, history = sampling.start(Sampling(), [0], size, size, logprobs=False, nodes=plan.nodes)
     guide = Guide(
         Limits.of([-1, -1], 2**30, True), jax.eval_shape(lambda weights: new_shortlist(weights, plan), weights), plan
     )

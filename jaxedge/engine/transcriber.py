@@ -7,7 +7,7 @@ from jaxedge.chat.parser import ReplyParser
 from jaxedge.chat.parts import Part
 from jaxedge.chat.prompt import Prompt
 from jaxedge.chat.text import Detokenizer, StopStrings
-from jaxedge.engine.events import CallEnd, CallStart, Done, Event, FinishReason, Logprob, Usage
+from jaxedge.engine.events import CallEnd, CallStart, Chosen, Done, Event, FinishReason, Logprob, Usage
 from jaxedge.engine.query import Query
 from jaxedge.engine.request import Step, Token
 
@@ -19,16 +19,20 @@ class Transcriber:
         self._tokenizer = tokenizer
         self._prompt_tokens = len(prompt.ids)
         self._one_call = not query.parallel_tool_calls
-        self._detokenizer = Detokenizer(tokenizer, continues=query.prompt is not None)
+        self._detokenizer = Detokenizer(tokenizer, continues=query.prompt is not None or bool(prompt.begun))
         self._stops = StopStrings(query.stops)
-        self._parser = ReplyParser(prompt.tools, prompt.thinking)
-        self._tokens = self._calls_started = self._calls_ended = 0
+        self._parser = ReplyParser(prompt.tools, prompt.thinking, continues=bool(prompt.begun))
+        self._report_tokens = query.report_tokens
+        self._tokens = self._thought = self._calls_started = self._calls_ended = 0
         self.done = False
 
     def step(self, step: Step) -> list[Event]:
         events: list[Event] = []
-        for token in step.tokens:
+        for place, token in enumerate(step.tokens, 1):
             self._tokens += 1
+            self._thought += self._parser.is_thinking
+            if self._report_tokens:
+                events.append(Chosen(token.id, drafted=place < len(step.tokens)))
             if token.is_stop:
                 continue
             if token.logprob is not None:
@@ -62,7 +66,7 @@ class Transcriber:
         # A stop string may end the reply in the middle of a pass's tokens, the last of which was no draft.
         kept = step.timings.draft_n_accepted - max(step.timings.predicted_n - self._tokens - 1, 0)
         timings = dataclasses.replace(step.timings, predicted_n=self._tokens, draft_n_accepted=kept)
-        usage = Usage(self._prompt_tokens, step.timings.cache_n, self._tokens)
+        usage = Usage(self._prompt_tokens, step.timings.cache_n, self._tokens, self._thought)
         return [*events, Done(reason, self._stops.matched, usage, timings)]
 
     def _logprob(self, token: Token, logprob: float) -> Logprob:

@@ -42,12 +42,14 @@ class ScriptedGenerator:
         self.tokens_per_step, self.prefill_chunks, self.cached = 1, 1, 0
         self.gate = None
         self.fail_at = None  # the pass that raises
+        self.is_lost = False  # every pass raises
         self.requests, self.threads = [], set()
         self.passes = self.running = self.chores = self.idle_calls = self.closes = 0
 
     def check(self, request):
         if len(request.prompt) >= self.ctx:
-            raise ContextLengthError(f"the prompt has {len(request.prompt)} tokens; the context holds {self.ctx}")
+            counts = len(request.prompt), self.ctx
+            raise ContextLengthError("the prompt has {} tokens; the context holds {}".format(*counts), counts=counts)
 
     def generate(self, request):
         self.requests.append(request)
@@ -58,7 +60,7 @@ class ScriptedGenerator:
                 self.threads.add(threading.current_thread())
                 if self.gate is not None:
                     assert self.gate.acquire(timeout=20)
-                if self.passes == self.fail_at:
+                if self.is_lost or self.passes == self.fail_at:
                     self.fail_at = None
                     raise RuntimeError("the device is lost")
                 self.passes += 1
@@ -96,5 +98,5 @@ class ScriptedGenerator:
 
 def scripted_engine(script="Hello.", settings=None, ctx=4096, tokenizer=None):
     tokenizer = tokenizer or parrot_tokenizer()
-    model = SimpleNamespace(name="scripted", tokenizer=tokenizer)
+    model = SimpleNamespace(name="scripted", tokenizer=tokenizer, stop_ids={tokenizer.eos_id})
     return Engine(model, settings, ScriptedGenerator(tokenizer, script, ctx))

@@ -13,6 +13,7 @@ from jaxedge.serve.worker import Worker
 from tests.chat.scripted import user
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 HI = {"messages": [user("Hi")]}
 
 
@@ -21,6 +22,12 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.005)
+
+
+def close_gate(server, prefill_chunks=8):
+    generator = server.generator
+    generator.gate, generator.prefill_chunks = threading.Semaphore(0), prefill_chunks
+    return generator
 
 
 class Client:
@@ -34,9 +41,9 @@ class Client:
     def connect(self):
         return http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=60)
 
-    def send(self, path, body=None, method=None, headers=None):
+    def send(self, path, body=None, method=None, headers=None, connection=None):
         """The connection, with the response still to be read."""
-        connection = self.connect()
+        connection = connection or self.connect()
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
         return connection
@@ -62,6 +69,14 @@ class Client:
         assert (done, nothing) == (b"data: [DONE]", b"")
         assert all(event.startswith(b"data: {") and len(event.decode().splitlines()) == 1 for event in events)
         return [json.loads(event.removeprefix(b"data: ")) for event in events]
+
+    def events(self, path, body):
+        """Of the protocols that name each event."""
+        status, data = self.raw(path, body | {"stream": True})
+        assert status == 200, data
+        pairs = [event.split(b"\ndata: ") for event in data.split(b"\n\n")[:-1]]
+        assert all(name.decode() == "event: " + json.loads(data)["type"] for name, data in pairs)
+        return [json.loads(data) for _, data in pairs]
 
     def chat(self, body):
         """What a chat request gives, in the form of parrot's cases, having checked that streaming gives the same."""
@@ -98,11 +113,11 @@ def merged(chunks):
 
 
 @contextlib.contextmanager
-def serving(open_engine, wait=True, **options):
+def serving(open_engine, wait=True, access=None, limits=None, **options):
     worker, url, stop = Worker(open_engine, **options), Future(), Future()
 
     async def main():
-        async with listening(worker, "127.0.0.1", 0) as address:
+        async with listening(worker, "127.0.0.1", 0, access, limits) as address:
             url.set_result(address)
             await asyncio.wrap_future(stop)
 

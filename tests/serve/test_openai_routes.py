@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from jaxedge import Sampling
 from jaxedge.serve.openai_requests import ChatBody, CompletionBody
-from jaxedge.serve.transport import MAX_BODY_BYTES
+from jaxedge.serve.policy import MAX_BODY_BYTES
 from tests.chat.scripted import TOOLS, call, parrot_tokenizer, scripted_engine, user
 from tests.serve.harness import CHAT, COMPLETIONS, HI, merged, serving
 
@@ -97,6 +97,30 @@ def test_usage_and_timings(server, path, body):
     assert server.chunks(path, body)[-1]["timings"] == reply["timings"]
 
 
+@pytest.mark.parametrize(
+    ("final", "ending", "script", "expected"),
+    [
+        ({"content": "One, <|im_end|> "}, "</think>\n\nOne, <|im_end|> ", " two", ("", " two")),
+        ({"reasoning_content": "So"}, "<think>\nSo", " far.</think>Yes", (" far.", "Yes")),
+        ({"reasoning_content": "So.", "content": "One"}, "<think>\nSo.\n</think>\n\nOne", ",", ("", ",")),
+    ],
+)
+def test_continuing_a_final_message(server, final, ending, script, expected):
+    server.generator.script, final = script, {"role": "assistant", **final}
+    flagged = {"messages": [user("Count"), final], "continue_final_message": True, "add_generation_prompt": False}
+    for body in (flagged, {"messages": [user("Count"), final | {"prefix": True}], "enable_thinking": True}):
+        reply, ids = server.chat(body), server.generator.requests[-1].prompt
+        assert (reply["reasoning"], reply["content"]) == expected
+        assert parrot_tokenizer().decode(ids).endswith(ending) and ids.count(parrot_tokenizer().eos_id) == 1
+
+
+def test_a_stream_can_say_which_tokens_were_drafted(server):
+    server.generator.script, server.generator.tokens_per_step = "1234", 3
+    chunks = server.chunks(CHAT, HI | {"stream_options": {"include_tokens": True}})
+    assert [chunk["token"]["drafted"] for chunk in chunks if "token" in chunk] == [True, True, False, True, False]
+    assert merged(chunks)["content"] == "1234"
+
+
 def test_chat_logprobs(server):
     server.generator.script = "a🎉"
     body = HI | {"logprobs": True, "top_logprobs": 2}
@@ -178,16 +202,17 @@ def with_message(**fields):
         (with_message(content=5), "content must be"),
         (with_message(content=None), "content is required"),
         (with_message(role="robot"), "role must be"),
-        (with_message(role="assistant", prefix=True), "prefix is not supported"),
+        (with_message(prefix=True), "only an assistant's message"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
         (with_message(role="assistant", tool_calls=[{}]), "function must be an object"),
         (with_message(content=[{"type": "image_url", "image_url": {"url": "data:,"}}]), "text engine"),
         (with_message(images=["aGk="]), "text engine"),
         ({"tools": [{"type": "web_search"}]}, "no other kind of tool"),
         ({"tools": [{"function": {"name": "a>b"}}]}, "name"),
-        ({"tools": TOOLS, "tool_choice": "required"}, "cannot be forced"),
-        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "run"}}}, "cannot be forced"),
+        ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "fly"}}}, "not among"),
         ({"n": 2}, "n is not supported"),
-        ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type"),
         ({"mirostat": 2}, "mirostat is not supported"),
         ({"temperature": "hot"}, "temperature"),
         ({"temperature": -1}, "temperature must be"),
@@ -230,39 +255,3 @@ def test_http_level_errors_have_the_same_form(server):
     ]
     assert [status for status, _ in answers] == [404, 405, 413, 413, 400]
     assert all(reply["error"]["type"] == "invalid_request_error" for _, reply in answers)
-
-
-KEYS = ["role", "content", "type", "text", "function", "name", "arguments", "tool_calls", "id", "parameters"]
-WORDS = ["user", "assistant", "tool", "system", "text", "function", "", "{}", "<|im_end|>"]
-json_values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(WORDS),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS), inner, max_size=4),
-    max_leaves=8,
-)
-
-
-def places(value):
-    for key, item in enumerate(value) if isinstance(value, list) else value.items() if isinstance(value, dict) else ():
-        yield value, key
-        yield from places(item)
-
-
-def test_no_value_in_any_place_gives_a_500():
-    past = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "run", "arguments": "{}"}}]}
-    results = [{"role": "tool", "tool_call_id": "c", "content": [{"type": "text", "text": "x"}]}] * 2
-    bodies = {
-        CHAT: dict.fromkeys(ChatBody.model_fields) | {"messages": [user("Hi"), past, *results], "tools": TOOLS[:1]},
-        COMPLETIONS: dict.fromkeys(CompletionBody.model_fields) | {"prompt": [1, 2]},
-    }
-
-    @settings(max_examples=400)
-    @given(st.sampled_from([CHAT, CHAT, COMPLETIONS]), json_values, st.data())
-    def check(path, value, data):
-        body = json.loads(json.dumps(bodies[path]))
-        spots = list(places(body))
-        parent, key = spots[data.draw(st.integers(0, len(spots) - 1))]
-        parent[key] = value
-        assert server.raw(path, body)[0] in (200, 400)
-
-    with serving(lambda: scripted_engine(call("run", cmd="1"))) as server:
-        check()

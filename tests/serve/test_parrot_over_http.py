@@ -2,12 +2,13 @@
 
 import json
 
+import jsonschema
 import pytest
 
 from jaxedge import Engine, Settings
 from tests.chat.qwen import PARROT
 from tests.chat.scripted import user
-from tests.serve.harness import CHAT, COMPLETIONS, serving
+from tests.serve.harness import CHAT, COMPLETIONS, MESSAGES, RESPONSES, serving
 
 CASES = {case["name"]: case for case in map(json.loads, (PARROT / "cases.jsonl").read_text().splitlines())}
 CTX = 256
@@ -35,6 +36,37 @@ def test_a_second_turn_reuses_the_first(server):
     assert server.post(CHAT, first)["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
     cached = server.post(CHAT, second)["usage"]["prompt_tokens_details"]["cached_tokens"]
     assert cached >= len(CASES["call"]["prompt_ids"]) - 4
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case["raw"].startswith("<tool_call>")])
+def test_a_grammar_leaves_a_valid_reply_as_it_is_and_drafting_on(server, name):
+    body = CASES[name]["request"] | {"temperature": 0}
+    assert server.chat(body | {"tool_choice": "required"}) == server.chat(body)
+    assert server.post(CHAT, body | {"tool_choice": "required"})["timings"]["draft_n_accepted"] > 0
+
+
+def test_a_grammar_gives_the_same_reply_with_and_without_drafting(server, parrot):
+    properties = {"hello": {"enum": ["the world", "Hello there"]}, "n": {"type": "integer", "minimum": 0, "maximum": 99}}
+    schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    form, plain = {"type": "json_schema", "json_schema": {"schema": schema}}, Settings(ctx=CTX, speculate="off")
+    engine, spaces = Engine(parrot, plain), dict.fromkeys(parrot.tokenizer.encode("\r\t\n"), -100)
+    for sampling in ({"temperature": 0}, {"temperature": 3, "seed": 1}, {"temperature": 3, "seed": 2, "top_k": 3}):
+        options = {"response_format": form, "logit_bias": spaces, **sampling}
+        text = server.chat(CASES["text"]["request"] | options)["content"]
+        jsonschema.validate(json.loads(text), schema)
+        assert engine.chat(CASES["text"]["request"]["messages"], **options).content == text
+
+
+def test_a_call_can_be_forced_in_every_protocol(server):
+    schema = {"type": "object", "properties": {"level": {"enum": ["low", "high"]}}, "required": ["level"]}
+    messages = CASES["text"]["request"]["messages"]
+    body = {"messages": messages, "tools": [{"name": "set", "input_schema": schema}], "tool_choice": {"type": "any"}}
+    body["tool_choice"]["disable_parallel_tool_use"] = True
+    (block,) = server.post(MESSAGES, body)["content"]
+    named = {"type": "function", "name": "set"}
+    body = {"input": messages, "tools": [named | {"parameters": schema}], "tool_choice": named}
+    (item,) = server.post(RESPONSES, body)["output"]
+    assert {block["input"]["level"], json.loads(item["arguments"])["level"]} <= {"low", "high"}
 
 
 def test_logprobs_list_the_chosen_token_first(server):

@@ -14,13 +14,7 @@ import pytest
 
 from tests.chat.qwen import ROOT
 from tests.chat.scripted import parrot_tokenizer, scripted_engine, user
-from tests.serve.harness import CHAT, HI, Client, serving, wait_until
-
-
-def close_gate(server, prefill_chunks=8):
-    generator = server.generator
-    generator.gate, generator.prefill_chunks = threading.Semaphore(0), prefill_chunks
-    return generator
+from tests.serve.harness import CHAT, HI, Client, close_gate, serving, wait_until
 
 
 def watch_jobs(server, monkeypatch):

@@ -17,8 +17,8 @@ import jaxedge
 from jaxedge.engine import programs
 from jaxedge.engine.sampling import Choice
 from jaxedge.loading import Model, load_random
+from jaxedge.serve.exchanges import prepare
 from jaxedge.serve.openai_requests import ChatBody
-from jaxedge.serve.openai_routes import prepare
 from tests.chat.qwen import qwen_tokenizer, replay_requests
 
 

@@ -1,0 +1,103 @@
+"""A request's way from its body to its reply, the same in every wire protocol."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from aiohttp import web
+
+from jaxedge.engine.engine import Engine, Prepared
+from jaxedge.engine.events import Done, Event
+from jaxedge.engine.query import Query
+
+from . import transport
+from .bodies import Fields, Json
+from .transport import LIMITS, RECORD, WORKER, Failure
+from .worker import Job
+
+T = TypeVar("T")
+B = TypeVar("B", bound="Body")
+
+
+class Writer(ABC):
+    """Writes one reply in one protocol, whole or as the bytes of a stream."""
+
+    @abstractmethod
+    def whole(self, events: Sequence[Event]) -> Json: ...
+
+    def opening(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    def stream(self, events: Sequence[Event]) -> bytes: ...
+
+    @abstractmethod
+    def keep_alive(self) -> bytes:
+        """An event, since a comment does not reset some clients' timers."""
+
+    @abstractmethod
+    def failure(self, failure: Failure) -> bytes: ...
+
+
+class Body(Fields):
+    stream: bool = False
+
+    @abstractmethod
+    def query(self) -> Query:
+        """What the body asks of the engine."""
+
+    @abstractmethod
+    def writer(self, model: str, prepared: Prepared) -> Writer: ...
+
+
+def prepare(engine: Engine, form: type[B], data: bytes) -> tuple[B, Prepared]:
+    """All the work that a request takes before the model sees it."""
+    body = form.read(transport.parse_body(data))
+    return body, engine.prepare(body.query())
+
+
+async def without_the_model(request: web.Request, work: Callable[[Engine, Json], Json]) -> web.Response:
+    """For the routes that need only the tokenizer."""
+    with request.app[WORKER].admit():
+        answer = await _take_in(request, lambda engine, data: work(engine, transport.parse_body(data)))
+    return transport.json_response(answer)
+
+
+async def complete(request: web.Request, form: type[Body]) -> web.StreamResponse:
+    worker = request.app[WORKER]
+    with worker.admit() as place:
+        body, prepared = await _take_in(request, lambda engine, data: prepare(engine, form, data))
+        writer = body.writer(worker.engine.model.name, prepared)
+        with worker.submit(prepared, body.stream, place) as job:
+            request[RECORD].job = job
+            if body.stream:
+                return await _stream(request, job, writer)
+            events = await job.take()
+    return transport.json_response(writer.whole(events))
+
+
+async def _take_in(request: web.Request, work: Callable[[Engine, bytes], T]) -> T:
+    worker = request.app[WORKER]
+    engine, data = worker.engine, await transport.read_body(request)
+    return await asyncio.wrap_future(worker.intake.submit(work, engine, data))
+
+
+async def _stream(request: web.Request, job: Job, writer: Writer) -> web.StreamResponse:
+    """The model never waits for this: its events queue up in the job."""
+    response, limits = await transport.open_event_stream(request), request.app[LIMITS]
+    clock = asyncio.get_running_loop().time
+    data, is_last, spoke = writer.opening(), False, clock()
+    while True:
+        if data:
+            await transport.send(request, response, data, is_last)
+            spoke = clock()
+        if is_last:
+            return response
+        try:
+            events = await job.take(spoke + limits.keep_alive_seconds)
+            data = writer.stream(events) if events else writer.keep_alive()
+            is_last = bool(events) and isinstance(events[-1], Done)
+        except Exception as error:  # too late for a status
+            failure = Failure.of(error, request)
+            data, is_last, request[RECORD].status = writer.failure(failure), True, failure.status

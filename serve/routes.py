@@ -1,0 +1,82 @@
+"""Every route."""
+
+import time
+from functools import partial
+from importlib import resources
+
+from aiohttp import web
+
+from jaxedge.engine.engine import Engine
+
+from . import tokens, transport
+from .anthropic_requests import MessagesBody
+from .bodies import Json
+from .exchanges import complete, without_the_model
+from .monitor import METRICS
+from .openai_requests import ChatBody, CompletionBody
+from .responses_requests import ResponsesBody
+from .transport import WORKER
+
+PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/page.css": ("page.css", "text/css"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+_STARTED = int(time.time())
+
+
+def routes() -> list[web.RouteDef]:
+    return [
+        web.post("/v1/chat/completions", partial(complete, form=ChatBody)),
+        web.post("/v1/completions", partial(complete, form=CompletionBody)),
+        web.post("/v1/responses", partial(complete, form=ResponsesBody)),
+        web.post("/v1/messages", partial(complete, form=MessagesBody)),
+        web.post("/v1/messages/count_tokens", partial(without_the_model, work=_count_tokens)),
+        web.post("/tokenize", partial(without_the_model, work=tokens.tokenize)),
+        web.post("/detokenize", partial(without_the_model, work=tokens.detokenize)),
+        web.get("/v1/models", _list_models),
+        web.get("/v1/models/{name:.+}", _get_model),
+        web.get("/health", _health),
+        web.get("/metrics", _metrics),
+        *(web.get(path, _page) for path in PAGE_FILES),
+    ]
+
+
+def _count_tokens(engine: Engine, given: Json) -> Json:
+    return {"input_tokens": len(engine.render(MessagesBody.read(given).query()).ids)}
+
+
+async def _list_models(request: web.Request) -> web.Response:
+    return transport.json_response({"object": "list", "data": [_model(request.app[WORKER].engine)]})
+
+
+async def _get_model(request: web.Request) -> web.Response:
+    """Any name is accepted, here as in a completion."""
+    return transport.json_response(_model(request.app[WORKER].engine))
+
+
+def _model(engine: Engine) -> Json:
+    name, ctx = engine.model.name, engine.generator.ctx
+    return {"id": name, "object": "model", "created": _STARTED, "owned_by": "jaxedge", "max_model_len": ctx}
+
+
+async def _health(request: web.Request) -> web.Response:
+    """It needs no key, so with one set it does not name the model."""
+    (worker := request.app[WORKER]).require_healthy()
+    named = {} if request.app[transport.ACCESS].api_key else {"model": worker.engine.model.name}
+    return transport.json_response({"status": "ok", **named})
+
+
+async def _metrics(request: web.Request) -> web.Response:
+    return request.app[METRICS].response()
+
+
+async def _page(request: web.Request) -> web.Response:
+    name, kind = PAGE_FILES[request.path]
+    body = (resources.files(__package__) / "page" / name).read_bytes()
+    return web.Response(body=body, content_type=kind, charset="utf-8", headers=_PAGE_HEADERS)

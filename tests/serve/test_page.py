@@ -1,0 +1,63 @@
+"""The page at `/`, in headless Chromium. With SCREENSHOT set to a file's name, the test leaves a picture there."""
+
+import os
+import re
+import shutil
+
+import pytest
+
+from jaxedge.serve.policy import Access
+from tests.chat.scripted import parrot_tokenizer, scripted_engine
+from tests.serve.harness import close_gate, serving, wait_until
+
+pytestmark = pytest.mark.slow
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+
+ANSWER = 'Use <b>bold</b> or <img src=x onerror="document.title=1">.\n\nThe second paragraph says é🎉.'
+
+
+@pytest.fixture
+def page():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs Chromium")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium).new_page(viewport={"width": 900, "height": 620})
+
+
+def test_a_conversation(page):
+    def say(text):
+        page.get_by_label("Message").fill(text)
+        page.keyboard.press("Enter")
+
+    fetched, faults = [], []
+    page.on("request", lambda request: fetched.append(request.url))
+    page.on("pageerror", faults.append)
+    with serving(scripted_engine, access=Access("sesame")) as server:
+        generator = server.generator
+        generator.script, generator.tokens_per_step, generator.cached = f"They ask about HTML.\n</think>\n\n{ANSWER}", 3, 5
+        page.goto(server.url)
+        page.get_by_label("API key").fill("sesame")
+        page.get_by_label("Think").check()
+        expect(page.get_by_role("status")).to_contain_text("scripted, 4,096 tokens")
+
+        say("How do I write <b>?")
+        expect(page.locator("footer")).to_have_text(re.compile(r"tokens/s · \d+ drafted · 5 of \d+ prompt tokens cached"))
+        assert page.locator(".content").text_content() == ANSWER and page.title() == "jaxedge"
+        assert page.locator(".reasoning").text_content() == "They ask about HTML."
+        assert 0.5 < page.locator(".content .drafted").count() / page.locator(".content span").count() < 0.8
+
+        close_gate(server, prefill_chunks=1).gate.release(12)
+        say("Again?")
+        expect(page.locator("footer").last).to_have_text(re.compile(r"36 tokens .*24 drafted$"))
+        assert ANSWER in parrot_tokenizer().decode(generator.requests[-1].prompt)
+        if path := os.environ.get("SCREENSHOT"):
+            page.screenshot(path=path)
+        page.get_by_role("button", name="Stop").click()
+        wait_until(lambda: not server.worker.in_flight)
+        generator.gate.release(1000)
+
+        say("7" * 5000)
+        expect(page.get_by_role("alert")).to_contain_text("the context holds 4096")
+        assert page.get_by_label("Message").input_value() == "7" * 5000
+    assert not faults and all(url.startswith(server.url) for url in fetched)
