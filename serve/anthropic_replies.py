@@ -70,7 +70,7 @@ class MessageWriter(BlockWriter):
 def error(failure: Failure) -> Json:
     message = failure.message
     if failure.counts:  # the words on which Claude Code compacts its conversation
-        message = "prompt is too long: {} tokens > {} maximum".format(failure.counts[0], failure.counts[1] - 1)
+        message = f"prompt is too long: {failure.counts[0]} tokens > {failure.counts[1] - 1} maximum"
     kind = _ERROR_TYPES.get(failure.status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
 

@@ -97,7 +97,9 @@ async def listening(
         raise JaxedgeError(f"cannot listen on {host}:{port}: {_why(error)}") from error
     is_local = all(is_loopback(str(address[0])) for *_, address in found)
     # Beyond loopback the server cannot know the names that it goes by, unless it is told.
-    access = dataclasses.replace(access, hosts=(*access.hosts, host or "0.0.0.0") if is_local or access.hosts else ("*",))
+    access = dataclasses.replace(
+        access, hosts=(*access.hosts, host or "0.0.0.0") if is_local or access.hosts else ("*",)
+    )
     runner = web.AppRunner(
         create_app(worker, access, limits),
         handler_cancellation=True,

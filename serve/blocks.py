@@ -35,8 +35,8 @@ class BlockWriter(Writer):
     def whole(self, events: Sequence[Event]) -> Json:
         for _ in self._follow(events):
             pass
-        assert isinstance(done := events[-1], Done)
-        return self._reply(done)
+        assert isinstance(events[-1], Done)
+        return self._reply(events[-1])
 
     def stream(self, events: Sequence[Event]) -> bytes:
         return b"".join(map(self._encode, self._follow(events)))

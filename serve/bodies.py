@@ -1,4 +1,4 @@
-"""What the bodies of all routes share. Every field is implemented, refused, or listed as having no bearing on the reply.
+"""What all bodies share. Every field is implemented, refused, or listed as having no bearing on the reply.
 
 A null is an absent field.
 """

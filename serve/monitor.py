@@ -51,7 +51,11 @@ class Metrics:
                 self._tokens.labels(kind).inc(count)
             self._work.labels("prefill").inc(timings.prompt_ms / 1000)
             self._work.labels("decode").inc(timings.predicted_ms / 1000)
-            for name, wait in (("queue", queued), ("first_token", queued + timings.prompt_ms / 1000), ("request", seconds)):
+            for name, wait in (
+                ("queue", queued),
+                ("first_token", queued + timings.prompt_ms / 1000),
+                ("request", seconds),
+            ):
                 self._waits[name].observe(wait)
             line += "".join(f" {kind}={count}" for kind, count in counts.items()) + f" finish={done.finish_reason}"
         elif record.code:

@@ -133,7 +133,7 @@ class Worker:
 
     @contextmanager
     def admit(self) -> Iterator[object]:
-        """A place among the requests in flight. It is given up when the model is done, however slowly the client reads."""
+        """A place among the requests in flight, held until the model is done, however slowly the client reads."""
         self.require_healthy()
         if len(self._places) > self._max_queue:
             raise RefusedError(429, "queue_full", f"the queue is full, with {self._max_queue} requests waiting")

@@ -70,6 +70,7 @@ class Program:
     launches: int  # outside loops
     kernel_launches: int  # those that are Mosaic kernels
     cache_copies: int
+    written_bytes: int = 0  # by those launches, apart from the cache; the next ones read them again
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,12 @@ class Report:
             lines.append(f"{name:<32}{k.registers:>10}{k.spilled_bytes:>11}{k.shared_bytes / 1024:>12.0f}")
         lines.append(
             f"\n{'program':<32}{'memory GB':>10}{'temp. MB':>11}{'launches':>12}{'Mosaic':>8}{'cache copies':>14}"
+            f"{'written MB':>12}"
         )
         for name, p in self.programs.items():
             sizes = f"{p.memory_bytes / 1e9:>10.2f}{p.temporary_bytes / 1e6:>11.0f}"
-            lines.append(f"{name:<32}{sizes}{p.launches:>12}{p.kernel_launches:>8}{p.cache_copies:>14}")
+            counts = f"{p.launches:>12}{p.kernel_launches:>8}{p.cache_copies:>14}{p.written_bytes / 1e6:>12.1f}"
+            lines.append(f"{name:<32}{sizes}{counts}")
         return "\n".join(lines)
 
 
@@ -165,16 +168,26 @@ def count_copies(hlo: str, shapes: set[tuple[int, ...]]) -> int:
     return sum(tuple(sorted(map(int, sizes.split(",")))) in wanted for sizes in moved)
 
 
+def count_bytes(types: str, but: set[tuple[int, ...]]) -> int:
+    """Of the arrays whose HLO types are in the text, but for those of these shapes."""
+    found = re.findall(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", types)
+    shapes = [(int(bits or 8), tuple(map(int, filter(None, sizes.split(","))))) for bits, sizes in found]
+    return sum(bits * math.prod(shape) // 8 for bits, shape in shapes if shape not in but)
+
+
 def _describe(compiled: Any, cache: Cache) -> Program:
     memory, hlo = compiled.memory_analysis(), compiled.as_text()
     main = hlo[hlo.index("\nENTRY") :]
     outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    results = re.findall(r" = (.*?) (?:fusion|custom-call|copy)\(", main)
+    held = {leaf.shape for leaf in jax.tree.leaves(cache.layers) if leaf.ndim > 2}
     return Program(
         memory_bytes=memory.argument_size_in_bytes + outputs + memory.temp_size_in_bytes,
         temporary_bytes=memory.temp_size_in_bytes,
-        launches=len(re.findall(r" (?:fusion|custom-call|copy)\(", main)),
+        launches=len(results),
         kernel_launches=main.count('custom_call_target="mosaic_gpu'),
-        cache_copies=count_copies(hlo, {leaf.shape for leaf in jax.tree.leaves(cache.layers) if leaf.ndim > 2}),
+        cache_copies=count_copies(hlo, held),
+        written_bytes=count_bytes(" ".join(results), held),
     )
 
 

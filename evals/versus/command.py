@@ -9,6 +9,7 @@ import typer
 from typer import Option
 
 from jaxedge.chat.transcripts import read_transcripts
+from jaxedge.engine.settings import Speculate
 from jaxedge.errors import JaxedgeError
 from jaxedge.files import cache_folder
 from jaxedge.flags import DEFAULT_MODEL, FALLBACK_MODEL
@@ -30,6 +31,8 @@ def versus(
     dataset: Annotated[Path | None, Option(help="Conversations, as for `jaxedge replay`.", metavar="FILE")] = None,
     last: Annotated[int | None, Option(min=1, help="Only this many, from the end. By default pico takes 4.")] = None,
     trial: Annotated[int, Option(min=1, help="Turns on which llama.cpp's settings are chosen.")] = 12,
+    peer_options: Annotated[str | None, Option(help="llama-server's settings, in place of that trial.")] = None,
+    speculate: Annotated[Speculate, Option(help="jaxedge's drafters, for chat and pico.")] = "auto",
     depth: Annotated[int, Option(min=1, help="Tokens in the context, for depth.")] = 8192,
     rounds: Annotated[int, Option(min=1, help="How often the sides take turns, for shape and width.")] = 3,
     threads: Annotated[int | None, Option(min=1, help="For both. By default, one for each core.")] = None,
@@ -56,12 +59,13 @@ def versus(
     from . import works
 
     setup = Setup(llama.resolve(), files.resolve(), threads or default_threads())
+    drafting = works.Drafting(speculate, None if peer_options is None else peer_options.split(), trial)
     table: dict[str, Callable[[], Iterable[works.Row]]] = {
         "shape": lambda: works.speeds(setup, f"{Path(small).name}'s shape", small, None, 0, rounds),
         "depth": lambda: works.speeds(setup, f"at depth {depth:,}", small, None, depth, 1),
         "width": lambda: works.speeds(setup, f"4 layers of {Path(large).name}", large, 4, 0, rounds),
-        "chat": lambda: works.agent(setup, chat, transcripts[-(last or 0) :], chat_type, trial),
-        "pico": lambda: works.agent(setup, "pico", transcripts[-(last or HELD_OUT) :], None, trial),
+        "chat": lambda: works.agent(setup, chat, transcripts[-(last or 0) :], chat_type, drafting),
+        "pico": lambda: works.agent(setup, "pico", transcripts[-(last or HELD_OUT) :], None, drafting),
         "footprint": lambda: works.footprint(setup, small),
     }
     print("| work | jaxedge | llama.cpp | ratio | |\n|---|---:|---:|---:|---|", flush=True)

@@ -53,7 +53,16 @@ def speeds(setup: Setup, title: str, model: str, layers: int | None, depth: int,
         yield Row(f"{title}: {name}, tokens/s", spread(each.ours), spread(each.theirs), each.ratio, note)
 
 
-def agent(setup: Setup, model: str, transcripts: Sequence[Transcript], kind: str | None, trial: int) -> Iterator[Row]:
+@dataclass(frozen=True)
+class Drafting:
+    ours: str  # a value of --speculate
+    theirs: list[str] | None  # llama-server's options; None has them chosen by a trial
+    trial: int  # turns
+
+
+def agent(
+    setup: Setup, model: str, transcripts: Sequence[Transcript], kind: str | None, drafting: Drafting
+) -> Iterator[Row]:
     """With a `kind` for the peer's weights, ours are NVFP4. Without, both sides keep the checkpoint's own."""
     files = open_files(model)
     config, convert = read_config(files), partial(run, *JAXEDGE, "convert", model)
@@ -61,24 +70,20 @@ def agent(setup: Setup, model: str, transcripts: Sequence[Transcript], kind: str
     if not (asked := turns.fitting(transcripts, Tokenizer.from_folder(files), ctx)):
         raise JaxedgeError(f"none of these conversations has a turn that fits {model}'s context of {ctx} tokens")
     gguf = setup.made(_name(model, f"{kind}.gguf"), partial(setup.quantize, convert, kind=kind) if kind else convert)
-
-    def tune(path: Path) -> None:
-        path.write_text(json.dumps(turns.tune(setup, gguf, ctx, asked[:trial], config.mtp)))
-
-    build = (setup.llama / "llama-server").stat().st_mtime
-    options = json.loads(
-        setup.made(_name(model, "tuned.json", kind, build, setup.threads, asked[:trial]), tune).read_text()
-    )
-    ours = setup.ours(model, ctx, *["--quantize", "nvfp4"] * bool(kind))
+    options = drafting.theirs
+    if options is None:
+        options = turns.tune(setup, gguf, ctx, asked[: drafting.trial], config.mtp)
+    ours = setup.ours(model, ctx, "--speculate", drafting.ours, *["--quantize", "nvfp4"] * bool(kind))
     sides = turns.compare(ours, setup.peer(gguf, ctx, *options), asked)
-    for key, figure in (("latency_ms", "mean turn"), ("prompt_ms", "of which prefill"), ("predicted_ms", "and decode")):
+
+    def row(work: str, key: str, note: str = "") -> Row:
         here, peer = (statistics.fmean(timings[key] for timings in side) for side in sides)
-        title, note = (
-            f"{Path(model).name}, {len(asked)} turns: ",
-            f"{kind or 'the same weights'}, `{' '.join(options)}`",
-        )
-        whole = key == "latency_ms"
-        yield Row(f"{title * whole}{figure}, ms", f"{here:,.0f}", f"{peer:,.0f}", peer / here, note * whole)
+        return Row(f"{work}, ms", f"{here:,.0f}", f"{peer:,.0f}", peer / here, note)
+
+    settings = f"`--speculate {drafting.ours}` against {kind or 'the same weights'} with `{' '.join(options)}`"
+    yield row(f"{Path(model).name}, mean of {len(asked)} turns", "latency_ms", settings)
+    yield row("of which prefill", "prompt_ms")
+    yield row("of which decode", "predicted_ms")
 
 
 def footprint(setup: Setup, model: str) -> Iterator[Row]:
@@ -101,9 +106,7 @@ def footprint(setup: Setup, model: str) -> Iterator[Row]:
     bare, (ours, theirs) = resident_bytes(run(sys.executable, "-c", _BARE_JAX)) / 2**20, sizes[2:]
     note = f"JAX alone takes {bare:,.0f}; the rest is {(ours - bare) / theirs:.2f} times llama.cpp's"
     yield Row("peak resident memory, MiB", f"{ours:,.0f}", f"{theirs:,.0f}", None, note)
-    yield Row(
-        "second start, s", f"{seconds[2]:.1f}", f"{seconds[3]:.1f}", None, f"the one before took {seconds[0]:.1f}"
-    )
+    yield Row("second start, s", f"{seconds[2]:.1f}", f"{seconds[3]:.1f}", None, f"the first took {seconds[0]:.1f}")
 
 
 def spread(figures: Sequence[float]) -> str:
@@ -115,7 +118,7 @@ def _cut(model: str, layers: int, out: Path) -> None:
     (out / "config.json").write_text(json.dumps(full_size.first_layers(locate(model, weights=False), layers)))
 
 
-def _name(model: str, ending: str, *more: object) -> str:
+def _name(model: str, ending: str) -> str:
     """Two models of one name must not share a file."""
     config = read_config(open_files(model))
-    return f"{Path(model).name}-{hashlib.sha256(repr((model, config, more)).encode()).hexdigest()[:8]}-{ending}"
+    return f"{Path(model).name}-{hashlib.sha256(repr((model, config)).encode()).hexdigest()[:8]}-{ending}"

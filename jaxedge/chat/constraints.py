@@ -85,7 +85,9 @@ class Compiler:
     def _usable(self, tool: Tool) -> Tool:
         """A tool that is not strict is held to its schema only where that can be done."""
         if (fault := self._fault(json.dumps(tool))) and grammar.is_strict(tool):
-            raise RequestError(f"the strict tool {tool['function']['name']!r:.100} cannot be enforced: {fault}", "tools")
+            raise RequestError(
+                f"the strict tool {tool['function']['name']!r:.100} cannot be enforced: {fault}", "tools"
+            )
         return grammar.loosened(tool) if fault else tool
 
     def _find_fault(self, tool: str) -> str | None:

@@ -25,7 +25,9 @@ class ReplyParser:
     Without tools, tool markup is text like any other.
     """
 
-    def __init__(self, tools: Sequence[Mapping[str, Any]] = (), thinking: Thinking = "off", continues: bool = False) -> None:
+    def __init__(
+        self, tools: Sequence[Mapping[str, Any]] = (), thinking: Thinking = "off", continues: bool = False
+    ) -> None:
         self._continues = continues  # the text carries on a sentence, so a space at its start is a real one
         self.is_thinking = thinking == "open"
         self._schemas = Schemas(tools) if tools else None

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _JSON_OPTIONS = {
-    "whitespace_pattern": r"[ \t\r\n]{1,80}",  # unbounded, a weak model could write it for ever
+    "whitespace_pattern": r"[ \t]{1,8}|[ \t]{0,2}(\r?\n){1,2}[ \t]{0,80}",  # or a weak model writes it for ever
     "coerce_one_of": True,
     "json_allow_general_unicode_escapes": True,
 }

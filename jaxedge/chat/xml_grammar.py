@@ -13,6 +13,7 @@ from jaxedge.errors import RequestError
 MAX_PARAMETERS = 63  # a rule's parameter has a bit for each
 
 _COMBINATIONS = ("anyOf", "oneOf", "allOf", "$ref")
+_LIMITS = ("minLength", "maxLength", "pattern", "enum", "const")
 _WORDS = {"boolean": ["True", "False"], "null": ["None"]}  # as Qwen3.5's template writes them
 # What would end a value in calls.py, and so cannot be inside one.
 _ENDING = (
@@ -64,8 +65,12 @@ def _value(rules: Rules, tool: Tool, name: str, schema: Any) -> tuple[str, str]:
     kinds = Schemas([tool]).kinds(tool["function"]["name"], name)
     words = [word for kind in kinds for word in _WORDS.get(kind, ())]
     leaves = [branch for branch in branches([schema], root) if not any(key in branch for key in _COMBINATIONS)]
+    if not leaves and isinstance(schema, Mapping):
+        raise RequestError(f"the schema of {name!r:.100} leads nowhere")
     if "string" in kinds:  # the parser gives any other text the type that it spells
-        spellings = [_spelling(rules, leaf) for leaf in leaves or [{}]] + [literal("\nNone")] * ("null" in kinds)
+        shared = {key: schema[key] for key in _LIMITS if key in schema} if leaves else {}
+        spellings = [_spelling(rules, shared | leaf) for leaf in leaves or [{}]]
+        spellings += [literal("\nNone")] * ("null" in kinds and any(leaf.get("type") == "null" for leaf in leaves))
         return _ended(rules, " | ".join(spellings))
     moved = {"$defs": {"root": nested(root, "#/$defs/root")}, "allOf": [nested(schema, "#/$defs/root")]}
     is_limited = any("enum" in leaf or "const" in leaf for leaf in leaves)

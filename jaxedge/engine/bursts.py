@@ -1,7 +1,7 @@
 """Several passes of a reply in one call to the device.
 
-A call costs the host about 4 µs for each array that it is given, and a model has hundreds or thousands. For a small model
-or a fast device that rivals the pass itself, so passes run in a compiled loop, for up to a tenth of a second at a time.
+A call costs the host about 4 µs for each array that it is given, and a model has hundreds or thousands. For a small
+model or a fast device that rivals the pass itself, so passes run in a compiled loop, a tenth of a second at a time.
 """
 
 import functools

@@ -80,8 +80,8 @@ def round_step(
     logits, ancestors, live = unembed(weights, hidden[0], count), rows.ancestors[0], jnp.arange(size) < count
 
     def choose(logits: Float32[Array, " V"], path: Bool[Array, " T"], node: Int32[Array, ""]) -> Choice:
-        so_far = history.extend(tokens, path.at[0].set(False))  # the root is in the history already
-        return sampling.sample(logits, controls, so_far, node < count, node)
+        drafted = tokens, path.at[0].set(False)  # the root is in the history already
+        return sampling.sample(logits, controls, history, node < count, node, drafted)
 
     choices = jax.vmap(choose)(logits, ancestors, jnp.arange(size))
     usable = live & guide.limits.allow(history, tokens, rows.depths[0])

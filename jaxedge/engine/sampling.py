@@ -114,17 +114,26 @@ def sample(
     history: History,
     matters: Bool[Array, ""] | bool = True,
     node: Int32[Array, ""] | int = 0,
+    path: tuple[Int32[Array, " n"], Bool[Array, " n"]] | None = None,
 ) -> Choice:
     """The draw depends only on the seed and the position in the reply.
 
     Under vmap a search runs for every row if one needs it, so rows of padding say that their choice does not matter.
+    `path` marks the drafted tokens that come between the history and this row.
     """
-    scores = _penalise(logits, controls, history.counts) + controls.bias
-    scores = lax.cond(controls.is_masked, lambda: _mask(scores, controls.allowed[node]), lambda: scores)
+    length = history.length + (0 if path is None else path[1].sum(dtype=jnp.int32))
+
+    def adjusted() -> Array:  # only here does each row of a tree get counts of its own
+        counts = (history if path is None else history.extend(*path)).counts
+        scores = _penalise(logits, controls, counts) + controls.bias
+        return lax.cond(controls.is_masked, lambda: _mask(scores, controls.allowed[node]), lambda: scores)
+
+    is_plain = (controls.repetition_penalty == 1) & (controls.presence_penalty == 0) & (controls.frequency_penalty == 0)
+    scores = lax.cond(is_plain & ~controls.is_masked, lambda: logits + controls.bias, adjusted)
 
     def draw() -> Array:
         best, ids = top_k(scores, CANDIDATES)
-        key = jax.random.fold_in(jax.random.wrap_key_data(controls.seed, impl="threefry2x32"), history.length)
+        key = jax.random.fold_in(jax.random.wrap_key_data(controls.seed, impl="threefry2x32"), length)
         weights = jnp.exp((best - best[0]) / controls.temperature)
         return lax.cond(
             controls.top_k <= len(best),
@@ -135,7 +144,7 @@ def sample(
         )
 
     token = lax.cond(controls.temperature < COLDEST, lambda: top_k(scores, 1)[1][0], draw)
-    forced = controls.forced[jnp.minimum(history.length, MAX_FORCED)]
+    forced = controls.forced[jnp.minimum(length, MAX_FORCED)]
     token = jnp.where(forced < 0, token, forced)
     top = min(MAX_TOP_LOGPROBS, len(logits))
 

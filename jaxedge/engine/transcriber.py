@@ -65,7 +65,7 @@ class Transcriber:
             reason = "tool_calls"
         # A stop string may end the reply in the middle of a pass's tokens, the last of which was no draft.
         kept = step.timings.draft_n_accepted - max(step.timings.predicted_n - self._tokens - 1, 0)
-        timings = dataclasses.replace(step.timings, predicted_n=self._tokens, draft_n_accepted=kept)
+        timings = dataclasses.replace(step.timings, predicted_n=self._tokens, draft_n_accepted=max(kept, 0))
         usage = Usage(self._prompt_tokens, step.timings.cache_n, self._tokens, self._thought)
         return [*events, Done(reason, self._stops.matched, usage, timings)]
 

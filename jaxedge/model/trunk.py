@@ -51,7 +51,12 @@ class Trunk(Block):
         for index, state in enumerate(cache.layers[: len(config.layer_types)]):
             assert not isinstance(state, LastHidden)
             keys_only = stop_short and index == len(config.layer_types) - 1
-            x, update, layer_rows = DecoderLayer(config, name=f"layers.{index}")(x, update, state, context, keys_only)
+            if self.is_initializing():
+                x, update, layer_rows = DecoderLayer(config, name=f"layers.{index}")(x, update, state, context)
+            else:
+                params = self.get_variable("params", f"layers.{index}")
+                with jax.named_scope(f"layers.{index}"):
+                    x, update, layer_rows = _layer(config, params, x, update, state, context, keys_only)
             pending.append(layer_rows)
         hidden = x if stop_short else self.add_norm("norm", x, update)[1]
         if config.mtp:
@@ -62,11 +67,20 @@ class Trunk(Block):
         return hidden, Pending(tuple(pending), rows, cache.lengths[rows.slots])
 
 
+@functools.partial(jax.jit, static_argnames=["config", "keys_only"])
+def _layer(
+    config: Config, params: Any, x: Array, update: Array, state: Any, context: Context, keys_only: bool = False
+) -> tuple[Array, Array, LayerRows]:
+    """Layers whose weights have the same formats share a trace and a lowering, which is most of a second start."""
+    result: Any = DecoderLayer(config).apply({"params": params}, x, update, state, context, keys_only)
+    return result
+
+
 class _LastLayer(Block):
     @nn.compact
     def __call__(self, x: Float32[Array, "B T D"], pool: ops.KVPages, context: Context) -> Float32[Array, "B T D"]:
-        layer = DecoderLayer(self.config, name=f"layers.{len(self.config.layer_types) - 1}")
-        return self.add_norm("norm", *layer(x, jnp.zeros_like(x), pool, context)[:2])[1]
+        params = self.get_variable("params", f"layers.{len(self.config.layer_types) - 1}")
+        return self.add_norm("norm", *_layer(self.config, params, x, jnp.zeros_like(x), pool, context)[:2])[1]
 
 
 def _embed(table: Weight, tokens: Int32[Array, "B T"]) -> Float32[Array, "B T D"]:

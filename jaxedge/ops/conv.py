@@ -15,20 +15,21 @@ def conv(
 ) -> Float32[Array, "B T C"]:
     """silu(Σ taps ⊙ window). A row's window ends with itself, and runs back through its ancestors into the history."""
     size, past = x.shape[1], history.shape[1]
-    inputs = jnp.concatenate([read_slots(history, rows.slots), x], axis=1)
+    earlier = read_slots(history, rows.slots)
     if rows.is_chain:
+        inputs = jnp.concatenate([earlier, x], axis=1)
         windows = [inputs[:, tap : tap + size] for tap in range(past + 1)]
-    else:
-
-        def window(inputs: Float32[Array, "W-1+T C"], parents: Int32[Array, " T"], node: Array) -> list[Array]:
-            previous, places = jnp.concatenate([jnp.arange(past) - 1, parents + past]), [node + past]
-            for _ in range(past):
-                places.insert(0, previous.at[places[0]].get(mode="clip"))
-            return [inputs.at[place].get(mode="clip") for place in places]
-
-        each_node = jax.vmap(window, in_axes=(None, None, 0))
-        windows = jax.vmap(each_node, in_axes=(0, 0, None))(inputs, rows.parents, jnp.arange(size))
+    else:  # two reads and a choice, since joining the arrays would cost a GPU a launch and a copy
+        windows, places = [x], rows.parents  # a place below 0 counts back through the history
+        for _ in range(past):
+            own, old = (_take(source, at) for source, at in ((x, places), (earlier, places + past)))
+            windows.insert(0, jnp.where(places[:, :, None] < 0, old, own))
+            places = jnp.where(places < 0, places - 1, _take(rows.parents, places))
     return jax.nn.silu(sum(tap[None, None] * window for tap, window in zip(taps, windows, strict=True)))
+
+
+def _take(x: Array, places: Int32[Array, "B T"]) -> Array:
+    return x.at[jnp.arange(len(x))[:, None], places].get(mode="clip", wrap_negative_indices=False)
 
 
 @Op

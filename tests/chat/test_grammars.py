@@ -105,7 +105,7 @@ def test_an_invalid_call_is(text):
 NAMED = {"type": "function", "function": {"name": "now"}}
 SOME = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [NAMED]}}
 AS_JSON = '<tool_call>\n{"name": "rich", "arguments": {"mode": "r", "n": 2, "at": [{"x": 1}]}}\n</tool_call>'
-OPEN_ENDED = [strict("env", extra={"additionalProperties": {"type": "integer"}}, name="string")]
+OPEN_ENDED = [strict("env", extra={"additionalProperties": {"type": "integer"}}, key="string")]
 UNUSUAL = [tool("odd", a={"type": "array", "uniqueItems": True})]
 
 
@@ -119,7 +119,7 @@ UNUSUAL = [tool("odd", a={"type": "array", "uniqueItems": True})]
         ({"choice": "none"}, "Hello.", call("now")),
         ({"choice": "required", "thinking": "open"}, "A <tool_call>?\n</think>\n\n" + call("now"), "Hm."),
         ({"choice": "required", "xml": False}, AS_JSON, AS_JSON.replace('"x"', '"y"')),
-        ({"tools": OPEN_ENDED}, call("env", A=1, name="x", B=2), call("env", name="x", A="one")),
+        ({"tools": OPEN_ENDED}, call("env", A=1, key="x", B=2), call("env", key="x", A="one")),
         ({"tools": UNUSUAL, "choice": "required"}, call("odd", a="[1]", b=2), "Hello."),
         ({"tools": [], "form": {"type": "json_object"}}, '{\n  "a": [1, "\\u00e9"]\n}\n', "[1]"),
         ({"tools": [], "form": SCHEMA, "thinking": "optional"}, '<think>\nHm.</think>\n\n{"x": 1}', '{"x": "1"}'),
@@ -140,7 +140,9 @@ def test_any_allowed_walk_is_a_valid_call(xml):
             matcher.advance([token])
             ids.append(token)
         parser = ReplyParser([RICH])
-        (made,) = Reply.from_events([*parser.feed(tokenizer.decode(ids)), *parser.finish(), Done(*[None] * 4)]).tool_calls
+        (made,) = Reply.from_events(
+            [*parser.feed(tokenizer.decode(ids)), *parser.finish(), Done(*[None] * 4)]
+        ).tool_calls
         jsonschema.validate(json.loads(made.arguments), RICH["function"]["parameters"])
 
 

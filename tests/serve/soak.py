@@ -47,7 +47,9 @@ async def ask(session, kind, rng):
             reply = merged(events(await post(CHAT, body)))
             return reply | {"calls": [[name, json.loads(text)] for name, text in reply["calls"]]} == expected
         case "completion":
-            return json.loads(await post(COMPLETIONS, {"prompt": case["prompt_ids"]}))["choices"][0]["text"] == case["raw"]
+            return (
+                json.loads(await post(COMPLETIONS, {"prompt": case["prompt_ids"]}))["choices"][0]["text"] == case["raw"]
+            )
         case "messages":
             deltas = [event.get("delta", {}) for event in events(await post(MESSAGES, body | {"stream": True}))]
             return "".join(delta.get("text", "") for delta in deltas) == expected["content"]
@@ -62,7 +64,9 @@ async def ask(session, kind, rng):
             return response.status == 200
         case "malformed":
             data = json.dumps(body).encode()
-            return b'"error"' in await post(rng.choice([CHAT, MESSAGES, RESPONSES]), data[: rng.randrange(len(data))], 400)
+            return b'"error"' in await post(
+                rng.choice([CHAT, MESSAGES, RESPONSES]), data[: rng.randrange(len(data))], 400
+            )
         case "overflow":
             return b"context_length_exceeded" in await post(COMPLETIONS, {"prompt": [32] * 2000}, 400)
 
@@ -90,7 +94,9 @@ async def load(url, requests):
 
 
 def soak(requests):
-    with serving([*JAXEDGE, "serve", PARROT, "--exact", "--ctx", 1024, "--speculate", "lookup", "--threads", 1]) as server:
+    with serving(
+        [*JAXEDGE, "serve", PARROT, "--exact", "--ctx", 1024, "--speculate", "lookup", "--threads", 1]
+    ) as server:
         return asyncio.run(load(server.url, requests))
 
 

@@ -85,7 +85,10 @@ def opencode(url, home):
     provider["models"] = {"qwen": {"limit": {"context": 65536, "output": 8192}}}
     settings = {"provider": {"jaxedge": provider}, "model": "jaxedge/qwen", "enabled_providers": ["jaxedge"]}
     switches = {f"OPENCODE_DISABLE_{name}": "1" for name in ("MODELS_FETCH", "AUTOUPDATE", "DEFAULT_PLUGINS", "SHARE")}
-    return ["opencode", "run", TASK], switches | {"OPENCODE_CONFIG_CONTENT": json.dumps(settings), "npm_config_offline": "true"}
+    return ["opencode", "run", TASK], switches | {
+        "OPENCODE_CONFIG_CONTENT": json.dumps(settings),
+        "npm_config_offline": "true",
+    }
 
 
 @pytest.mark.parametrize("client", [codex, claude, opencode])

@@ -33,7 +33,13 @@ PARSED = {
     "6": (call("run", cmd="make check").replace("</parameter>\n", ""), False, "", "", [{"cmd": "make check"}]),
     "7": (call("run", cmd="pwd") + "\n" + call("run", cmd="date"), False, "", "", [{"cmd": "pwd"}, {"cmd": "date"}]),
     "9a": ("List it.\n" + call("run", cmd="ls"), True, "List it.", "", [{"cmd": "ls"}]),
-    "9b": (f"Maybe {call('run', cmd='ls')} no.\n</think>\n\nDone.", True, f"Maybe {call('run', cmd='ls')} no.", "Done.", []),
+    "9b": (
+        f"Maybe {call('run', cmd='ls')} no.\n</think>\n\nDone.",
+        True,
+        f"Maybe {call('run', cmd='ls')} no.",
+        "Done.",
+        [],
+    ),
     "11b": ("Easy.</think>\nRunning it.\n\n" + call("run", cmd="id"), True, "Easy.", "Running it.", [{"cmd": "id"}]),
 }
 
@@ -73,7 +79,11 @@ def test_parsing(server, number):
 @pytest.mark.parametrize(
     ("written", "thinks", "expected"),
     [
-        ("<tool_call>\n<function=run>\n<parameter=cmd>\ngit checkout -- sr", False, ("", "", ['{"cmd":"git checkout -- sr'])),
+        (
+            "<tool_call>\n<function=run>\n<parameter=cmd>\ngit checkout -- sr",
+            False,
+            ("", "", ['{"cmd":"git checkout -- sr']),
+        ),
         ("First I compare", True, ("First I compare", "", [])),
     ],
     ids=["8", "11a"],

@@ -4,14 +4,11 @@ import json
 
 import openai
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from jaxedge import Sampling
-from jaxedge.serve.openai_requests import ChatBody, CompletionBody
 from jaxedge.serve.policy import MAX_BODY_BYTES
-from tests.chat.scripted import TOOLS, call, parrot_tokenizer, scripted_engine, user
-from tests.serve.harness import CHAT, COMPLETIONS, HI, merged, serving
+from tests.chat.scripted import TOOLS, call, parrot_tokenizer, user
+from tests.serve.harness import CHAT, COMPLETIONS, HI, merged
 
 TWO_CALLS = call("run", cmd="pwd") + "\n" + call("run", cmd="date")
 

@@ -35,14 +35,20 @@ def test_a_conversation(page):
     page.on("pageerror", faults.append)
     with serving(scripted_engine, access=Access("sesame")) as server:
         generator = server.generator
-        generator.script, generator.tokens_per_step, generator.cached = f"They ask about HTML.\n</think>\n\n{ANSWER}", 3, 5
+        generator.script, generator.tokens_per_step, generator.cached = (
+            f"They ask about HTML.\n</think>\n\n{ANSWER}",
+            3,
+            5,
+        )
         page.goto(server.url)
         page.get_by_label("API key").fill("sesame")
         page.get_by_label("Think").check()
         expect(page.get_by_role("status")).to_contain_text("scripted, 4,096 tokens")
 
         say("How do I write <b>?")
-        expect(page.locator("footer")).to_have_text(re.compile(r"tokens/s · \d+ drafted · 5 of \d+ prompt tokens cached"))
+        expect(page.locator("footer")).to_have_text(
+            re.compile(r"tokens/s · \d+ drafted · 5 of \d+ prompt tokens cached")
+        )
         assert page.locator(".content").text_content() == ANSWER and page.title() == "jaxedge"
         assert page.locator(".reasoning").text_content() == "They ask about HTML."
         assert 0.5 < page.locator(".content .drafted").count() / page.locator(".content span").count() < 0.8

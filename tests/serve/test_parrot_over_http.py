@@ -46,10 +46,13 @@ def test_a_grammar_leaves_a_valid_reply_as_it_is_and_drafting_on(server, name):
 
 
 def test_a_grammar_gives_the_same_reply_with_and_without_drafting(server, parrot):
-    properties = {"hello": {"enum": ["the world", "Hello there"]}, "n": {"type": "integer", "minimum": 0, "maximum": 99}}
+    properties = {
+        "hello": {"enum": ["the world", "Hello there"]},
+        "n": {"type": "integer", "minimum": 0, "maximum": 99},
+    }
     schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
     form, plain = {"type": "json_schema", "json_schema": {"schema": schema}}, Settings(ctx=CTX, speculate="off")
-    engine, spaces = Engine(parrot, plain), dict.fromkeys(parrot.tokenizer.encode("\r\t\n"), -100)
+    engine, spaces = Engine(parrot, plain), {n: -100 for n in range(512) if parrot.tokenizer.token_bytes(n).isspace()}
     for sampling in ({"temperature": 0}, {"temperature": 3, "seed": 1}, {"temperature": 3, "seed": 2, "top_k": 3}):
         options = {"response_format": form, "logit_bias": spaces, **sampling}
         text = server.chat(CASES["text"]["request"] | options)["content"]

@@ -32,7 +32,9 @@ def test_a_tool_round_trip_is_the_same_prompt_as_in_chat_completions(server, cli
     calls = [{"function": {"name": "run", "arguments": made.arguments}}]
     same = [{"role": "system", "content": "Be brief."}, user("Hi")]
     same += [{"role": "assistant", "content": "OK.", "reasoning_content": "Hm.", "tool_calls": calls}]
-    server.post(CHAT, {"messages": [*same, {"role": "tool", "content": "/"}], "tools": TOOLS[:1], "enable_thinking": True})
+    server.post(
+        CHAT, {"messages": [*same, {"role": "tool", "content": "/"}], "tools": TOOLS[:1], "enable_thinking": True}
+    )
     assert server.generator.requests[-1].prompt == server.generator.requests[-2].prompt
 
 

@@ -131,7 +131,11 @@ def test_each_request_is_one_line_and_some_counts_with_none_of_its_text(server, 
     assert len(caplog.messages) == 4 and "secret" not in caplog.text + text
     assert f"prompt={usage['prompt_tokens']} cached=2 written={usage['completion_tokens']}" in caplog.messages[0]
     samples = {(s.name, *s.labels.values()): s.value for f in text_string_to_metric_families(text) for s in f.samples}
-    expected = {("jaxedge_tokens_total", "cached"): 2, ("jaxedge_first_token_seconds_count",): 1, ("jaxedge_healthy",): 1}
+    expected = {
+        ("jaxedge_tokens_total", "cached"): 2,
+        ("jaxedge_first_token_seconds_count",): 1,
+        ("jaxedge_healthy",): 1,
+    }
     expected |= {("jaxedge_requests_total", *key): 1 for key in ((CHAT, "200"), (CHAT, "400"), ("other", "404"))}
     assert samples.items() >= expected.items()
 
@@ -139,7 +143,9 @@ def test_each_request_is_one_line_and_some_counts_with_none_of_its_text(server, 
 def test_tokenizing_and_back(server):
     text = "é<|im_end|>"
     ids = server.post("/tokenize", {"content": text})["tokens"]
-    assert ids == server.post("/tokenize", {"prompt": text, "model": "any"})["tokens"] == parrot_tokenizer().encode(text)
+    assert (
+        ids == server.post("/tokenize", {"prompt": text, "model": "any"})["tokens"] == parrot_tokenizer().encode(text)
+    )
     assert server.post("/detokenize", {"tokens": ids}) == {"content": text, "prompt": text}
     pieces = server.post("/tokenize", {"content": text, "with_pieces": True, "parse_special": False})["tokens"]
     assert [each["piece"] for each in pieces[:3]] == [[0xC3], [0xA9], "<"]

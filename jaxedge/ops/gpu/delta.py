@@ -1,5 +1,7 @@
 """The gated delta rule and its commit."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float32
@@ -29,7 +31,9 @@ def delta_rule(
     q, k, v = split_heads(qkv, state)
     log_decay, couplings = gates.log_decay, None
     if rows.tree_mask is not None:
-        log_decay = jnp.where(rows.tree_mask[..., None], log_decay[:, None], 0.0).sum(axis=2)
+        # Written as additions rather than a reduction, this fuses with the gates.
+        terms = (jnp.where(rows.tree_mask[:, :, j, None], log_decay[:, None, j], 0.0) for j in range(size))
+        log_decay = functools.reduce(jnp.add, terms)
         couplings = Couplings(*(_couple(x, k, log_decay, rows.tree_mask) for x in (q, k)))
     inputs = Inputs(*(pad_to(x, 1, CHUNK) for x in (q, k, v, gates.beta, jnp.exp(log_decay))))
     outputs, deltas = delta_rows(inputs, couplings, state, rows.slots, rows.counts, chip=chip)

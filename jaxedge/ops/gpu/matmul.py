@@ -23,6 +23,8 @@ from pallas_kernels.plans import Plan, Problem, plan_matmul
 Method = Literal["dense", "nvfp4", "fp8", "fp8 tiles", "tcgen05"]
 Planner = Callable[[Chip, Problem], Plan]
 
+FEW_PRODUCTS = 2048  # as for the delta rule's gates in a round
+
 
 def matmul(
     backend: Backend,
@@ -42,13 +44,20 @@ def matmul(
     results: dict[int, Array] = {}
     for method, indices in launches.items():
         chosen = tuple(weights[index] for index in indices)
-        if method == "dense":  # XLA's own matmul is the best there is for these
+        if method == "dense" and len(x) * sum(weight.shape[0] for weight in chosen) <= FEW_PRODUCTS:
+            products = tuple(_summed(x, weight, activations) for weight in chosen)
+        elif method == "dense":  # XLA's own matmul is the best there is for these
             products = ops.matmul.twin(x, chosen, live, activations=activations)
         else:
             plan = planner(chip, problem_of(chip, method, len(x), chosen))
             products = _launch(backend, method, plan, x, chosen, live, activations)
         results.update(zip(indices, products, strict=True))
     return tuple(results[index] for index in range(len(weights)))
+
+
+def _summed(x: Float32[Array, "M K"], weight: Weight, activations: Activations) -> Float32[Array, "M N"]:
+    """These fuse into one launch. As matmuls, XLA would join the weights in a copy, and then split K over three."""
+    return (factor(x, weight, rounding_for(weight, activations))[0][:, None] * weight.dequantize()[None]).sum(axis=2)
 
 
 def method_for(backend: Backend, weight: Weight, activations: Activations) -> Method | None:
