@@ -1,8 +1,10 @@
 """How much memory there is, and how much a pytree takes."""
 
 import contextlib
+import ctypes
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,3 +38,9 @@ def tree_bytes(tree: Any) -> int:
 
 def format_size(size: float) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a thread has freed for that thread, and loading frees hundreds of megabytes."""
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)

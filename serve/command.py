@@ -47,10 +47,13 @@ def serve(
         raise JaxedgeError(f"--max-body must be at least 1K, not {max_body}")
 
     def open_engine() -> Engine:
-        engine = flags.open(model)
-        gc.collect()
-        gc.freeze()  # so that no request waits for the collector to walk what JAX and the model keep for good
-        return engine
+        gc.disable()  # starting makes millions of objects, and little garbage
+        try:
+            return flags.open(model)
+        finally:
+            gc.collect()
+            gc.freeze()  # so that no request waits for the collector to walk what JAX and the model keep for good
+            gc.enable()
 
     run(Worker(open_engine, max_queue=max_queue), host, port, access, limits)
 

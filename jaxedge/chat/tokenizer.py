@@ -56,7 +56,9 @@ class Tokenizer:
         named = named_tokens(config)
 
         self.template = template
-        self.size: int = max(library.get_vocab().values()) + 1  # a model's rows from here on are padding
+        vocab = spec["model"]["vocab"]  # a list for Unigram; the library's own copy is slow to get
+        last = max(vocab.values(), default=-1) if isinstance(vocab, dict) else len(vocab) - 1
+        self.size: int = max([last, *self.added]) + 1  # a model's rows from here on are padding
         self.eos_id: int | None = library.token_to_id(named["eos_token"]) if "eos_token" in named else None
         self.bos_token = named.get("bos_token")
         # The control tokens, by spelling: the added tokens that are flagged special.

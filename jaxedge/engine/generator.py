@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Generator as Iterator
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import jax
@@ -24,11 +25,11 @@ from jaxedge.engine.speculator import Speculator
 from jaxedge.engine.state_files import StateFiles
 from jaxedge.errors import ContextLengthError, RequestError
 from jaxedge.loading import BareModel
-from jaxedge.memory import available_bytes
+from jaxedge.memory import available_bytes, return_freed_memory
 from jaxedge.model.cache import Recurrent
 from jaxedge.model.steps import chunk_sizes
 from jaxedge.ops import KVPages
-from jaxedge.progress import track
+from jaxedge.progress import meter
 from jaxedge.speculation.plan import Plan
 
 if TYPE_CHECKING:
@@ -58,6 +59,7 @@ class Generator:
         self._speculator = Speculator(self._runner, self.plan) if self.plan else None
         self._pacer = bursts.Pacer()
         self._warm_up()
+        return_freed_memory()
 
     def check(self, request: Request) -> np.ndarray:
         """Raises unless the request can run. Returns its prompt as an array."""
@@ -221,15 +223,21 @@ class Generator:
     def _warm_up(self) -> None:
         runner, config = self._runner, self.model.config
         controls, history, limits = self._sampler(Request([0], ignore_eos=True), np.zeros(1, np.int32), 2**30)
-        for smaller in track([0, *chunk_sizes(config)[:-1]], "Compiling"):
-            runner.place([], 0)
-            hidden = runner.prefill(np.zeros(smaller + 1, np.int32))
-        _, history = programs.choose_step(self.model.weights, hidden, controls, history)
+        sizes, speculator = [0, *chunk_sizes(config)[:-1]], self._speculator
+        with ThreadPoolExecutor(1) as pool, meter(len(sizes) + 1, "Compiling") as advance:
+            ahead = pool.submit(speculator.lower(controls, history, limits).compile) if speculator else None
+            for smaller in sizes:
+                runner.place([], 0)
+                hidden = runner.prefill(np.zeros(smaller + 1, np.int32))
+                advance(1)
+            _, history = programs.choose_step(self.model.weights, hidden, controls, history)
+            if ahead is not None:
+                ahead.result()
         runner.place([], 0)
-        if self._speculator is None:
+        if speculator is None:
             runner.decode(controls, history, limits, np.int32(1))
         else:
-            self._speculator.warm_up(controls, history, limits)
+            speculator.warm_up(controls, history)
         runner.clear_state()
         if self.settings.reuse:
             runner.copy(KVPages, 0, 0)

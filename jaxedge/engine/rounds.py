@@ -125,6 +125,7 @@ def round_burst(
     return report, history, drafter, cache
 
 
+@jax.jit  # so that the rounds of every size share its trace
 @jax.named_scope("draft")
 def _draft(
     weights: Weights, cache: Cache, history: History, text: Array, known: Odds, guide: Guide, costs: Costs

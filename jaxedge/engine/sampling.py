@@ -107,6 +107,7 @@ def start(
     return Controls(**fields), History(*empty)
 
 
+@jax.jit
 @jax.named_scope("sample")
 def sample(
     logits: Float32[Array, " V"],

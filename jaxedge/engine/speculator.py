@@ -1,5 +1,6 @@
 """The host's side of speculation: it measures what rounds cost, and runs those of one reply."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import numpy as np
 
 from jaxedge.engine import bursts, rounds, sampling, transfers
 from jaxedge.engine.bursts import Limits
+from jaxedge.engine.costs import remembered
 from jaxedge.engine.request import Sampling
 from jaxedge.engine.rounds import Costs, Drafter, Guide
 from jaxedge.engine.runner import Runner
@@ -17,7 +19,6 @@ from jaxedge.engine.sampling import Controls, History
 from jaxedge.model.cache import Cache
 from jaxedge.model.trunk import Weights
 from jaxedge.ops import PAGE
-from jaxedge.progress import track
 from jaxedge.speculation import lookup, mtp
 from jaxedge.speculation.mtp import Shortlist
 from jaxedge.speculation.odds import Odds
@@ -71,11 +72,16 @@ class Speculator:
             self._update_shortlist()
         return report, history
 
-    def warm_up(self, controls: Controls, history: History, limits: Limits) -> None:
-        """Compiles every step and, for an adaptive plan, times them."""
-        runner, plan = self._runner, self._plan
-        runner.place([], 1)
+    def lower(self, controls: Controls, history: History, limits: Limits) -> jax.stages.Lowered:
+        """The rounds' program. Compiling it ahead, on any thread, saves `warm_up` from doing so."""
+        self._runner.place([], 1)
         self.begin(np.zeros(1, np.int32), history, limits)
+        state = self._runner.weights, self._runner.cache, controls, history, self._drafter
+        return rounds.round_burst.lower(*state, self._guide(), self._costs(), np.int32(1))
+
+    def warm_up(self, controls: Controls, history: History) -> None:
+        """Follows `lower`. Runs the rounds and, for an adaptive plan, times them."""
+        runner, plan = self._runner, self._plan
         fan = self._drafter.draft.replace(parents=np.arange(-1, plan.nodes - 1, dtype=np.int32).clip(max=0))
         drafter = self._drafter
 
@@ -95,16 +101,16 @@ class Speculator:
 
             return run
 
-        for nodes in track([1], "Compiling speculation"):
-            timed(1, nodes, 0)()
+        timed(1, 1, 0)()
         if plan.adaptive:
-            self._measure(timed)
+            conditions, measure = (plan, self._deep), functools.partial(self._measure, timed)
+            self._table = remembered(runner.weights, conditions, self._table.shape, measure)
         drafters = " and ".join(name for name, on in (("the MTP head", plan.head), ("lookup", plan.lookup)) if on)
         growth = f", which cost {self._table[0, -2] / self._table[0, 0]:.1f} times one" if plan.adaptive else ""
         log.info("speculation: %s, in trees of up to %d nodes%s", drafters, plan.nodes, growth)
 
-    def _measure(self, timed: Callable[[int, int, int], Callable[[], float]]) -> None:
-        plan = self._plan
+    def _measure(self, timed: Callable[[int, int, int], Callable[[], float]]) -> np.ndarray:
+        plan, table = self._plan, np.empty_like(self._table)
         counts = sorted({*self._sizes, *(size + 1 for size in self._sizes[:-1]), plan.nodes // 2})
         steps = min(plan.steps, 4)
         cases = [(nodes, 0) for nodes in counts] + [(1, steps)] * plan.head
@@ -115,10 +121,11 @@ class Speculator:
             if time.perf_counter() - began > TIMING_SECONDS * len(runs):
                 break
         passes = least[:-1] - min(least[-1], least[:-1].min() / 2)  # a burst's rounds share the cost of the call
-        for row, seconds in zip(self._table, passes.reshape(2, -1), strict=True):
+        for row, seconds in zip(table, passes.reshape(2, -1), strict=True):
             row[:-1] = np.interp(np.arange(1, plan.nodes + 1), counts, np.maximum.accumulate(seconds[: len(counts)]))
             row[-1] = max(seconds[-1] - seconds[0], 0) / steps if plan.head else 0
-        self._table[1] = self._table.max(axis=0)
+        table[1] = table.max(axis=0)
+        return table
 
     def _run(
         self, controls: Controls, history: History, drafter: Drafter, costs: Costs, most: np.int32

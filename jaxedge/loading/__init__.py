@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -14,7 +15,7 @@ from jaxedge.loading import plan
 from jaxedge.loading.checkpoint import Checkpoint, open_files
 from jaxedge.loading.config import read_config, read_generation
 from jaxedge.loading.random import random_weights
-from jaxedge.memory import format_size, tree_bytes
+from jaxedge.memory import format_size, return_freed_memory, tree_bytes
 from jaxedge.model.config import Config
 from jaxedge.model.trunk import Weights
 from jaxedge.ops import Backend
@@ -22,6 +23,8 @@ from jaxedge.ops.select import select_backend
 from jaxedge.quant.activations import Activations
 
 log = logging.getLogger(__name__)
+
+QUICK_WEIGHTS = 2**30
 
 KVOption = Literal["bfloat16", "fp8"]
 ActivationsOption = Literal["auto", "16", "fp8", "nvfp4"]
@@ -69,12 +72,24 @@ def load(
     folder = open_files(name)
     config = _configure(folder, quantize, exact, kv_cache, activations, backend, mtp)
     sampling, stop_ids = read_generation(folder)
-    tokenizer = read_tokenizer(folder, config)
+    with ThreadPoolExecutor(1) as pool:  # a large vocabulary takes as long as a small model's weights
+        reading = pool.submit(read_tokenizer, folder, config)
+        if not os.path.exists(name) or sum(each.size for each in plan.parameters(config)) > QUICK_WEIGHTS:
+            reading.result()  # a fault in it should not wait for a download or a long load
+        try:
+            weights = _read_weights(Checkpoint.open(name, folder, config), quantize, activations)
+        finally:
+            tokenizer = reading.result()
+    return_freed_memory()
     if tokenizer.eos_id is not None:
         stop_ids |= {tokenizer.eos_id}
     if impossible := sorted(token for token in stop_ids if not 0 <= token < tokenizer.size):
         log.warning("%s names stop tokens that its tokenizer lacks: %s", name, impossible)
-    checkpoint = Checkpoint.open(name, folder, config)
+    return Model(name, weights, sampling, stop_ids, tokenizer.size, tokenizer)
+
+
+def _read_weights(checkpoint: Checkpoint, quantize: plan.Quantize | None, activations: ActivationsOption) -> Weights:
+    name, config = checkpoint.name, checkpoint.config
     matrices = [(parameter, stored[0]) for parameter, stored in checkpoint.stored.items() if parameter.is_matrix]
     if activations == "nvfp4" and not any(stored.kind == "nvfp4" and stored.input_scale for _, stored in matrices):
         raise CheckpointError(
@@ -82,7 +97,7 @@ def load(
         )
     if not any(each.storage(config, quantize, stored.kind)[0] in ("fp8", "nvfp4") for each, stored in matrices):
         _refuse_rounding(activations)
-    return Model(name, checkpoint.read(quantize), sampling, stop_ids, tokenizer.size, tokenizer)
+    return checkpoint.read(quantize)
 
 
 def load_random(

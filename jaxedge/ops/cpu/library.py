@@ -16,6 +16,8 @@ PATH = Path(__file__).with_name("_kernels.so")
 TARGET = "jaxedge_cpu"
 MAX_THREADS = 256
 
+_chosen: dict[str, int] = {}
+
 
 @functools.cache
 def _library() -> ctypes.CDLL:
@@ -59,6 +61,11 @@ def set_threads(count: int) -> None:
     if not 1 <= count <= MAX_THREADS:
         raise JaxedgeError(f"--threads must be from 1 to {MAX_THREADS}, not {count}")
     _library().jaxedge_set_threads(count)
+    _chosen["threads"] = count
+
+
+def threads() -> int:
+    return _chosen.get("threads") or default_threads()
 
 
 def leave_the_cores_to_the_kernels() -> None:
