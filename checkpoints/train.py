@@ -1,6 +1,5 @@
 """`jaxedge train`. JAX is imported only once the flags and the transcripts have been read."""
 
-import dataclasses
 import hashlib
 import json
 import logging
@@ -73,7 +72,7 @@ def train(
         raise JaxedgeError(f"--window and --long-window must be within the model's {shape.max_positions} positions")
     if learning_rate is None:
         learning_rate = 3e-3 if base is None else 1e-3 if head_only else 1e-4
-    digests = _digest([dataclasses.asdict(transcript) for transcript in transcripts]), _digest(read_json(config))
+    digests = _digest([{"messages": t.messages, "tools": t.tools} for t in transcripts]), _digest(read_json(config))
     recipe = Recipe(
         *digests, base, head_only, hold_out, steps, long_steps, batch, window, long_window, learning_rate, seed
     )

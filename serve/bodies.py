@@ -21,7 +21,7 @@ TopK = Annotated[int, Field(lt=2**31)]
 # In a tool's result, where a refusal would come back on every later turn.
 UNREADABLE = "[This result held an image or a file, which the model cannot read.]"
 
-_NAMES = {str: "a string", list: "a list", dict: "an object"}
+_NAMES: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
 
 
 class Fields(BaseModel):

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ _GAP = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-orde
 class Transcript:
     messages: list[dict[str, Any]]  # in OpenAI's form
     tools: list[dict[str, Any]]
-    name: str = ""
+    name: str = field(default="", compare=False)
 
     @property
     def replies(self) -> list[int]:

@@ -41,8 +41,8 @@ class Limits(struct.PyTreeNode):
 class Emitted(NamedTuple):
     """What one pass adds to the reply."""
 
-    choices: Choice  # with a leading axis, of which `count` entries are meant
-    count: Int32[Array, ""]
+    choices: Choice  # with a leading axis, of which `length` entries are meant
+    length: Int32[Array, ""]
     drafted: Int32[Array, ""]
 
 
@@ -95,9 +95,9 @@ def run(
 def read(report: Int32[Array, "rows width"]) -> list[tuple[list[Choice], int]]:
     """Each pass's choices, and how many tokens it drafted. They come in one array, so in one transfer."""
     table: Any = np.asarray(report)
-    middle, passes = table.shape[1] // 2 + 2, {}
+    middle, passes = table.shape[1] // 2 + 2, dict[int, tuple[list[Choice], int]]()
     for row in table[table[:, 0] >= 0]:
-        choices, _ = passes.setdefault(int(row[0]), (list[Choice](), int(row[1])))
+        choices, _ = passes.setdefault(int(row[0]), ([], int(row[1])))
         choices.append(Choice(row[2], row[3:middle].view(np.float32), row[middle:]))
     return list(passes.values())
 

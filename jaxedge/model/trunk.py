@@ -54,7 +54,7 @@ class Trunk(Block):
             if self.is_initializing():
                 x, update, layer_rows = DecoderLayer(config, name=f"layers.{index}")(x, update, state, context)
             else:
-                params = self.get_variable("params", f"layers.{index}")
+                params: Any = self.get_variable("params", f"layers.{index}")
                 with jax.named_scope(f"layers.{index}"):
                     x, update, layer_rows = _layer(config, params, x, update, state, context, keys_only)
             pending.append(layer_rows)
@@ -79,7 +79,7 @@ def _layer(
 class _LastLayer(Block):
     @nn.compact
     def __call__(self, x: Float32[Array, "B T D"], pool: ops.KVPages, context: Context) -> Float32[Array, "B T D"]:
-        params = self.get_variable("params", f"layers.{len(self.config.layer_types) - 1}")
+        params: Any = self.get_variable("params", f"layers.{len(self.config.layer_types) - 1}")
         return self.add_norm("norm", *_layer(self.config, params, x, jnp.zeros_like(x), pool, context)[:2])[1]
 
 

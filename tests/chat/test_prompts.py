@@ -243,3 +243,9 @@ def test_an_effort_becomes_the_nearest_that_the_template_knows():
 def test_megabytes_are_refused_without_tokenizing_them_all():
     with pytest.raises(ContextLengthError, match=r"about \d{7} tokens, but the context holds 256"):
         Prompter(parrot_tokenizer(), ctx=256).chat([user("x " * 2**20)])
+
+
+def test_a_prompt_that_the_client_rendered_gets_the_same_first_mark(prompter):
+    chat = prompter.chat([{"role": "user", "content": "Hi"}])
+    assert prompter.completion(chat.text).marks == prompter.completion(list(chat.ids)).marks == chat.marks[:1]
+    assert prompter.completion("Hi").marks == ()
