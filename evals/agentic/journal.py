@@ -48,7 +48,7 @@ class Journal:
         if not (data := self._path.read_bytes()):
             return
         header, lines = _parse(self._path, data, header_only=restart)
-        if restart or not lines:
+        if restart or all(line["error"] is not None for line in lines):  # there is no answer to keep
             return
         before, now = ({"kind": each["kind"], **each["settings"]} for each in (header, self._header))
         if changed := [name for name in now | before if before.get(name) != now.get(name)]:
@@ -68,6 +68,8 @@ class Journal:
         line = result | {"sitting": self._sitting, "at_ms": 1000 * (began - self._began)}
         data = "".join(json.dumps(each) + "\n" for each in ([line] if self._kept else [self._header, line])).encode()
         try:
+            for outdated in (SUMMARY, REPORT):
+                self._path.with_name(outdated).unlink(missing_ok=True)
             self._file.truncate(self._kept)
             done = 0
             while done < len(data):
@@ -93,6 +95,8 @@ def latest(lines: list[Json]) -> list[Json]:
 
 def read(folder: Path) -> tuple[Json, list[Json]]:
     """A run's header, and every attempt."""
+    if folder.is_file():
+        raise JaxedgeError(f"{folder} is a file; name the folder that a run wrote to")
     try:
         return _parse(folder / RESULTS, (folder / RESULTS).read_bytes())
     except OSError as error:

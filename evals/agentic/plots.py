@@ -41,7 +41,8 @@ def draw(runs: Sequence[Run]) -> dict[str, str]:
     if any(run.answered for run in runs):
         plots["Latency against context length"] = _latency, 3.8
         plots["Where the time went"] = _time, 1.2 + 0.35 * len(runs)
-        plots["Time to the first token, and time for each later one"] = _distributions, 3.2
+    if _values(runs, "ttft_ms"):
+        plots["The wait for the first token, and for each later one"] = _distributions, 3.2
     return {title: _svg(plot, runs, height) for title, (plot, height) in plots.items()}
 
 
@@ -82,7 +83,8 @@ def _time(figure: Figure, runs: Sequence[Run]) -> None:
 
 
 def _distributions(figure: Figure, runs: Sequence[Run]) -> None:
-    for axes, key, label in zip(figure.subplots(1, 2), ("ttft_ms", "tpot_ms"), ("TTFT", "TPOT"), strict=True):
+    shown = {key: label for key, label in (("ttft_ms", "TTFT"), ("tpot_ms", "TPOT")) if _values(runs, key)}
+    for axes, (key, label) in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown.items(), strict=True):
         lines = []
         for run in runs:
             values = _values([run], key)

@@ -1,13 +1,15 @@
 """An OpenAI-style server as an endpoint."""
 
 import asyncio
+import codecs
 import string
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from typing import Annotated, Any, Self
 from urllib.parse import quote
 
 import aiohttp
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, WrapValidator
 from yarl import URL
 
 from jaxedge.chat import values
@@ -19,8 +21,18 @@ MAX_REPLY_BYTES = 2**28
 IDLE_SECONDS = 4  # as in MLPerf's harness; it is under the 5 s after which common servers drop a connection
 
 _ROUTE = "/chat/completions"
-_Count = Annotated[int, Field(ge=0, lt=2**53)] | None
-_Milliseconds = Annotated[float, Field(ge=0, lt=2**53)] | None
+_FAILED = ("error", "abort")  # as a finish reason
+
+
+def _or_none(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """A server's odd statistic does not spoil its reply."""
+    with suppress(ValidationError):
+        return validate(value)
+    return None
+
+
+_Count = Annotated[int | None, Field(ge=0, lt=2**53), WrapValidator(_or_none)]
+_Milliseconds = Annotated[float | None, Field(ge=0, lt=2**53), WrapValidator(_or_none)]
 
 
 class _Function(BaseModel):
@@ -77,6 +89,7 @@ class _Chunk(BaseModel):
     usage: _Usage | None = None
     timings: _Timings | None = None
     error: Any = None
+    object: Any = None
 
 
 class _BadReplyError(Exception):
@@ -141,16 +154,18 @@ class Remote:
 async def _read(response: aiohttp.ClientResponse, exchange: Exchange) -> None:
     if response.status != 200:
         raise _BadReplyError(f"HTTP {response.status}: {_cause(await response.content.read(2**16))}")
-    done = False
+    done, has_choice, name = False, False, b""
     async for line in _lines(response):
-        field, _, data = line.partition(b":")
-        if field == b"error":  # llama.cpp's form
+        field, _, data = map(bytes.strip, line.removeprefix(codecs.BOM_UTF8).partition(b":"))
+        name = data if field == b"event" else name if line.strip() else b""
+        if field == b"error" or (field, name) == (b"data", b"error"):
             raise _BadReplyError(f"the stream held an error: {_cause(data)}")
-        if field == b"data" and data.strip() == b"[DONE]":
-            done = True
-        elif field == b"data" and data.strip():
-            _take(data, exchange)
-    if not done and exchange.finish_reason is None:
+        done |= (field, data) == (b"data", b"[DONE]")
+        if field == b"data" and data.startswith(b"{"):
+            has_choice |= _take(data, exchange)
+    if exchange.finish_reason in _FAILED:
+        raise _BadReplyError(f"the reply ended with the reason {exchange.finish_reason!r}")
+    if not (done and has_choice) and exchange.finish_reason is None:
         is_stream = exchange.deltas or response.content_type == "text/event-stream"
         raise _BadReplyError("the stream was cut short" if is_stream else f"{response.content_type} is not a stream")
 
@@ -169,20 +184,22 @@ async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
     yield b"".join(held)
 
 
-def _take(data: bytes, exchange: Exchange) -> None:
+def _take(data: bytes, exchange: Exchange) -> bool:
+    """Returns whether the event had a choice."""
     try:
         chunk = _Chunk.model_validate_json(data)
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"])) or "JSON"
         raise _BadReplyError(f"an event is malformed, in its {where}: {problem['msg']}") from error
-    if chunk.error:
+    if chunk.error or chunk.object == "error":
         raise _BadReplyError(f"the stream held an error: {_cause(data)}")
     for choice in (chunk.choices or [])[:1]:
         exchange.add(choice.delta.model_dump(exclude_none=True) if choice.delta else {})
         exchange.finish_reason = choice.finish_reason or exchange.finish_reason
     exchange.reported |= chunk.usage.as_timings() if chunk.usage else {}
     exchange.reported |= chunk.timings.model_dump(exclude_none=True) if chunk.timings else {}
+    return bool(chunk.choices)
 
 
 def _cause(body: bytes) -> str:

@@ -97,7 +97,7 @@ def summarize(settings: Json, lines: list[Json]) -> Json:
 def _read(path: Path, turns: int | None) -> list[Conversation]:
     conversations, seen = [], Counter[str]()
     for number, transcript in enumerate(read_transcripts(path), 1):
-        messages = [{key: m[key] for key in _FIELD_ORDER if m.get(key) is not None} for m in transcript.messages]
+        messages = list(map(_on_the_wire, transcript.messages))
         roles = [message["role"] for message in messages] + ["assistant"]
         asks = [role in ("user", "tool") for role in roles]
         cuts = [cut for cut in range(1, len(roles)) if roles[cut] == "assistant" != roles[cut - 1] and any(asks[:cut])]
@@ -108,16 +108,28 @@ def _read(path: Path, turns: int | None) -> list[Conversation]:
     return conversations
 
 
+def _on_the_wire(given: Json) -> Json:
+    """Transcripts made for Hugging Face's templates have a call's arguments as an object, and servers want a string."""
+
+    def call(call: Json) -> Json:
+        if isinstance(arguments := call["function"].get("arguments"), str):
+            return call
+        return {"type": "function", **call, "function": call["function"] | {"arguments": json.dumps(arguments or {})}}
+
+    message = {key: given[key] for key in _FIELD_ORDER if given.get(key) is not None}
+    return message | {"tool_calls": list(map(call, message["tool_calls"]))} if message.get("tool_calls") else message
+
+
 def _choose(conversations: list[Conversation], chosen: str | None) -> list[Conversation]:
     if chosen is None:
         return conversations
     places, by_name = set[int](), {each.name: place for place, each in enumerate(conversations)}
     for part in map(str.strip, chosen.split(",")):
         span = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part)
-        if span and 1 <= int(span[1]) <= int(span[2] or span[1]) <= len(conversations):
-            places.update(range(int(span[1]) - 1, int(span[2] or span[1])))
-        elif part in by_name:
+        if part in by_name:
             places.add(by_name[part])
+        elif span and 1 <= int(span[1]) <= int(span[2] or span[1]) <= len(conversations):
+            places.update(range(int(span[1]) - 1, int(span[2] or span[1])))
         else:
             raise JaxedgeError(
                 f"--conversations takes numbers from 1 to {len(conversations)}, ranges such as 1-4, "

@@ -14,6 +14,7 @@ from . import journal, runs
 from .runs import Run
 
 TITLES = {"replay": "Agent replay", "bfcl": "BFCL v4, single turn"}
+_WORK = ("data", "turns", "subsets", "force_lengths", "max_tokens", "streams")
 
 
 def show(compared: Sequence[Run]) -> None:
@@ -25,6 +26,8 @@ def show(compared: Sequence[Run]) -> None:
         for row in rows:
             table.add_row(*map(Text, row))
         console.print(table)
+    if caution := _caution(compared):
+        console.print(caution)
 
 
 def write(compared: Sequence[Run], path: Path) -> None:
@@ -32,12 +35,11 @@ def write(compared: Sequence[Run], path: Path) -> None:
 
     settings = [run.summary["settings"] for run in compared]
     names = dict.fromkeys(name for each in settings for name in each if name != "subsets")
-    work = [{name: each.get(name) for name in ("data", "turns", "subsets", "force_lengths")} for each in settings]
     source = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
     page = jinja2.Template(source, autoescape=True, trim_blocks=True).render(
         title=TITLES[compared[0].kind],
         runs=compared,
-        same_work=all(each == work[0] for each in work),
+        caution=_caution(compared),
         headline=runs.headline(compared),
         subsets=runs.subsets(compared),
         percentiles=runs.percentiles(compared),
@@ -45,3 +47,8 @@ def write(compared: Sequence[Run], path: Path) -> None:
         plots=plots.draw(compared),
     )
     journal.write_whole(path, page)
+
+
+def _caution(compared: Sequence[Run]) -> str:
+    differing = [name for name in _WORK if len({str(run.summary["settings"].get(name)) for run in compared}) > 1]
+    return f"These runs differ in {', '.join(differing)}, so their figures are not comparable." if differing else ""

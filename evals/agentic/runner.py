@@ -3,6 +3,8 @@
 import asyncio
 import json
 import logging
+import signal
+import threading
 from pathlib import Path
 
 from jaxedge.errors import JaxedgeError
@@ -29,6 +31,8 @@ def run(work: Workload, target: Target, out: Path, streams: int, restart: bool, 
         _write_summary(out, {"version": journal.VERSION, "runs": {each.name: each.summary for each in runs}})
         report.write(runs, out / journal.REPORT)
     report.show(runs)
+    if target.url and any(each.answered and not each.summary["reply_tokens"] for each in runs):
+        log.info("the server reported no token counts; --usage or --tokenizer gives TPOT and tokens/s")
     log.info("wrote %s and %s", out / journal.SUMMARY, out / journal.REPORT)
     if failed := [result for each in runs for result in each.results if result["error"] is not None]:
         raise JaxedgeError(
@@ -50,16 +54,18 @@ def _run_one(work: Workload, target: Target, out: Path, streams: int, restart: b
         try:
             with target.open() as (endpoint, counter), meter(work.size, f"{work.kind} {out}", done) as advance:
                 asyncio.run(_sit(work, Sitting(endpoint, target.asking, counter, kept, streams, advance)))
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, asyncio.CancelledError) as cause:
             log.warning("interrupted, with %d of %d requests answered", len(kept.answered), work.size)
             if kept.lines:
                 log.info("the same command, without --restart, resumes")
                 _publish(out)
-            raise
+            raise KeyboardInterrupt from cause
         return _publish(out)
 
 
 async def _sit(work: Workload, sitting: Sitting) -> None:
+    if threading.current_thread() is threading.main_thread() and (task := asyncio.current_task()):
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     async with sitting.endpoint:
         await work.run(sitting)
 

@@ -64,7 +64,8 @@ class Target:
             if self.tokenizer and not self.random_weights:
                 raise JaxedgeError("--tokenizer needs --url or --random-weights: a model brings its own")
         elif unused := [name for name in self._given if name != "reasoning"] + ["random_weights"] * self.random_weights:
-            raise JaxedgeError(f"{_flag(unused[0])} is for a model in this process; with --url, it is the server's")
+            flag = _flag("preset" if self.flags.preset else unused[0])
+            raise JaxedgeError(f"{flag} is for a model in this process; with --url, it is the server's")
 
     @property
     def asking(self) -> Asking:

@@ -56,7 +56,9 @@ def to_transcripts(path: Path, entries: Iterable[tuple[str, Any]]) -> list[Trans
                     transcripts.append(replays[name])
                 replays[name].messages.extend(_row_messages(entry))
             else:
-                raise RequestError('an entry must be an object with "messages", or a row with "conversation_id"')
+                raise RequestError(
+                    'an entry must be an object with "messages", a list of messages, or a row with "conversation_id"'
+                )
         except RequestError as error:
             raise JaxedgeError(f"{path}, {where}: {error}") from error
     return transcripts

@@ -191,7 +191,8 @@ def test_the_scores_follow_mlperfs_formulas(official):
     assert figures["categories"] == {"non_live": 89.58, "live": 84.12, "hallucination": 97.16}
     assert (figures["overall"], figures["normalized"], figures["passed"]) == (90.55, 90.29, True)
     assert figures["thresholds"] == {"overall": 83.6431, "normalized": 85.3212}
-    assert gate.summarize({"subsets": sizes}, lines[1:])["passed"] is False
+    assert gate.summarize({"subsets": sizes}, lines[1:])["passed"] is None
+    assert gate.summarize({"subsets": sizes}, [*lines, lines[0] | {"error": "lost", "score": 0}])["passed"] is False
     silent = [each | {"score": int("irrelevance" in each["subset"])} for each in lines]
     assert gate.summarize({"subsets": sizes}, silent)["passed"] is False
 

@@ -1,6 +1,8 @@
 import hashlib
 import json
+import os
 import shutil
+import signal
 import socket
 import threading
 from html.parser import HTMLParser
@@ -125,6 +127,10 @@ def test_what_a_server_does_not_report_stays_empty(tmp_path):
         (event({"content": "a"}) + b'data: {"error": {"message": "lost"}}\n\ndata: [DONE]\n\n', "error: lost"),
         (event({"content": ["a"]}, "stop"), "malformed, in its choices.0.delta.content"),
         (b"data: {\n\n", "malformed"),
+        (b'data: {"object": "error", "message": "OOM"}\n\ndata: [DONE]\n\n', "error: OOM"),
+        (b'event: error\ndata: {"message": "OOM"}\n\ndata: [DONE]\n\n', "error: OOM"),
+        (event({"content": "a"}, "abort"), "reason 'abort'"),
+        (b"data: [DONE]\n\n", "cut short"),
     ],
 )
 def test_a_failure_ends_its_conversation(tmp_path, reply, cause):
@@ -132,6 +138,43 @@ def test_a_failure_ends_its_conversation(tmp_path, reply, cause):
         replay(server, tmp_path)
     figures = summary(tmp_path)
     assert (len(server.requests), figures["missing"], figures["completed"], figures["inline_iou"]) == (4, 7, 3, 0.3)
+
+
+def test_harmless_oddities_in_a_stream_are_passed_over(tmp_path):
+    reply = calling(("bash", {"command": "grep a"}), timings={"cache_n": -1, "predicted_n": 4}).partition(b"\n\n")[2]
+    with serving(lambda _: b"\xef\xbb\xbf" + reply + b"event: ping\ndata: ping\n\n") as server:
+        replay(server, tmp_path, "--turns", 1)
+    assert [(line["score"], line["reported"]) for line in results(tmp_path)] == [(1, {"predicted_n": 4})]
+
+
+def test_a_signal_leaves_a_true_summary(tmp_path):
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("only the main thread can take a signal")
+
+    def answer(body):
+        if len(body["messages"]) == 6:
+            assert not (tmp_path / "summary.json").exists()
+            os.kill(os.getpid(), signal.SIGTERM)
+            over.wait(20)
+        return as_recorded(body)
+
+    over = threading.Event()
+    with serving(answer) as server:
+        replay(server, tmp_path, "--turns", 2)
+        assert replay(server, tmp_path, "--restart").exit_code == 130
+        over.set()
+    assert summary(tmp_path)["missing"] == 8
+
+
+def test_arguments_go_as_a_string_and_a_name_beats_a_number(tmp_path):
+    past = {"role": "assistant", "tool_calls": [{"function": {"name": "bash", "arguments": {"command": "ls"}}}]}
+    messages = [{"role": "user", "content": "Go"}, past, {"role": "tool", "content": "x"}]
+    (path := tmp_path / "chats.json").write_text(json.dumps([{"id": n, "messages": messages} for n in (2, 1)]))
+    with serving(lambda _: calling()) as server:
+        replay(server, tmp_path / "out", "--conversations", 2, dataset=path)
+    _, headers, data = server.requests[-1]
+    (sent,) = json.loads(data)["messages"][1]["tool_calls"]
+    assert (headers["X-Session-ID"], sent["function"]["arguments"]) == ("2", '{"command": "ls"}')
 
 
 def test_keep_going_and_timeouts(tmp_path):
@@ -246,6 +289,7 @@ def test_reasoning_is_compared_in_one_page(tmp_path, with_plots):
         ("--url ftp://a", "not a server's address"),
         ("--url http://a:b@localhost", "cannot hold a password"),
         ("--url localhost --quantize nvfp4", "--quantize is for a model in this process"),
+        ("--url localhost --preset mlperf", "--preset is for a model in this process"),
         ("--url localhost --force-lengths", "needs --tokenizer"),
         ("--url localhost --compare ablation", "takes --model and no --url"),
         ("--model pico --compare ablation --tree 1,1,2", "decides --tree itself"),

@@ -64,7 +64,7 @@ def summarize(settings: Json, lines: list[Json]) -> Json:
         "correct": correct.total(),
         **scores,
         "thresholds": THRESHOLDS,
-        "passed": reached if total == OFFICIAL_SIZE else None,
+        "passed": reached if len(journal.latest(lines)) == OFFICIAL_SIZE else None,
         "categories": {category: round(score, 2) for category, score in categories.items()},
         "subsets": {
             subset: {"samples": size, "correct": correct[subset], "score": round(pooled([subset]), 2)}
