@@ -116,8 +116,8 @@ def _messages(given: Json, where: str) -> list[Json]:
     texts, thoughts, calls, results = [], [], [], []
     for block, place in objects(given.get("content"), f"{where}.content", text="text"):
         match block.get("type"), role:
-            case "text", _:
-                texts.append(field(block, "text", str, place))
+            case _ if (text := _text(block, place)) is not None:
+                texts.append(text)
             case "thinking", "assistant":
                 thoughts.append(field(block, "thinking", str, place))
             case "tool_use", "assistant":
@@ -126,8 +126,6 @@ def _messages(given: Json, where: str) -> list[Json]:
             case "tool_result", "user":
                 call_id = field(block, "tool_use_id", str, place)
                 results.append({"role": "tool", "tool_call_id": call_id, "content": _result(block, place)})
-            case "document", "user" if isinstance(source := block.get("source"), dict) and source.get("type") == "text":
-                texts.append(field(source, "data", str, f"{place}.source"))
             case kind, _ if kind not in _HOSTED_BLOCKS:
                 problem = "this is a text engine" if kind in ("image", "document") else f"a {role} cannot send it"
                 raise RequestError(f"{place} has type {kind!r:.40}: {problem}", place)
@@ -136,11 +134,26 @@ def _messages(given: Json, where: str) -> list[Json]:
     return results + [message | {key: value for key, value in more.items() if value}] * bool(texts or not results)
 
 
+def _text(block: Json, where: str) -> str | None:
+    """Of any kind of block that is only text."""
+    match block:
+        case {"type": "text"}:
+            return field(block, "text", str, where)
+        case {"type": "document", "source": {"type": "text"} as source}:
+            return field(source, "data", str, f"{where}.source")
+        case {"type": "document", "source": {"type": "content", "content": content}}:
+            return "\n".join(_texts(content, f"{where}.source.content"))
+        case {"type": "search_result"}:
+            head = [field(block, key, str, where, "") for key in ("title", "source")]
+            return "\n".join(filter(None, head + _texts(block.get("content"), f"{where}.content")))
+    return None
+
+
 def _result(result: Json, where: str) -> str:
     def text(block: Json, place: str) -> str:
         if block.get("type") == "tool_reference":
             return f"The tool {field(block, 'tool_name', str, place)} is available."
-        return field(block, "text", str, place) if block.get("type") == "text" else UNREADABLE
+        return UNREADABLE if (found := _text(block, place)) is None else found
 
     content = "\n".join(text(*each) for each in objects(result.get("content") or [], f"{where}.content", text="text"))
     return f"Error: {content}" if result.get("is_error") and "error" not in content[:40].lower() else content
@@ -149,5 +162,7 @@ def _result(result: Json, where: str) -> str:
 def _tools(tools: list[Any]) -> Iterator[Json]:
     """Those that Anthropic's own servers would run are left out."""
     for tool, where in objects(tools, "tools"):
-        if not field(tool, "type", str, where, "custom").startswith(_HOSTED_TOOLS):
+        if (kind := field(tool, "type", str, where, "custom")) == "custom":
             yield function(field(tool, "name", str, where), tool, field(tool, "input_schema", dict, where))
+        elif not kind.startswith(_HOSTED_TOOLS):
+            raise RequestError(f"{where}: only Claude knows the tool {kind!r:.40}; send it with an input_schema", where)

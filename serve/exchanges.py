@@ -14,10 +14,12 @@ from jaxedge.engine.query import Query
 from . import transport
 from .bodies import Fields, Json
 from .transport import LIMITS, RECORD, WORKER, Failure
-from .worker import Job
+from .worker import Job, Worker
 
 T = TypeVar("T")
 B = TypeVar("B", bound="Body")
+
+_SPARE_PLACES = 16  # beyond a full queue, for requests that do not need the model
 
 
 class Writer(ABC):
@@ -59,15 +61,18 @@ def prepare(engine: Engine, form: type[B], data: bytes) -> tuple[B, Prepared]:
 
 async def without_the_model(request: web.Request, work: Callable[[Engine, Json], Json]) -> web.Response:
     """For the routes that need only the tokenizer."""
-    with request.app[WORKER].admit():
-        answer = await _take_in(request, lambda engine, data: work(engine, transport.parse_body(data)))
+    worker = request.app[WORKER]
+    data = await _read(request, _SPARE_PLACES)
+    with worker.admit(_SPARE_PLACES):
+        answer = await _take_in(worker, lambda engine: work(engine, transport.parse_body(data)))
     return transport.json_response(answer)
 
 
 async def complete(request: web.Request, form: type[Body]) -> web.StreamResponse:
     worker = request.app[WORKER]
+    data = await _read(request, 0)
     with worker.admit() as place:
-        body, prepared = await _take_in(request, lambda engine, data: prepare(engine, form, data))
+        body, prepared = await _take_in(worker, lambda engine: prepare(engine, form, data))
         writer = body.writer(worker.engine.model.name, prepared)
         with worker.submit(prepared, body.stream, place) as job:
             request[RECORD].job = job
@@ -77,10 +82,14 @@ async def complete(request: web.Request, form: type[Body]) -> web.StreamResponse
     return transport.json_response(writer.whole(events))
 
 
-async def _take_in(request: web.Request, work: Callable[[Engine, bytes], T]) -> T:
-    worker = request.app[WORKER]
-    engine, data = worker.engine, await transport.read_body(request)
-    return await asyncio.wrap_future(worker.intake.submit(work, engine, data))
+async def _read(request: web.Request, spare: int) -> bytes:
+    """A full server refuses before the upload, and an upload holds no place."""
+    request.app[WORKER].require_room(spare)
+    return await transport.read_body(request)
+
+
+async def _take_in(worker: Worker, work: Callable[[Engine], T]) -> T:
+    return await asyncio.wrap_future(worker.intake.submit(work, worker.engine))
 
 
 async def _stream(request: web.Request, job: Job, writer: Writer) -> web.StreamResponse:
@@ -101,3 +110,4 @@ async def _stream(request: web.Request, job: Job, writer: Writer) -> web.StreamR
         except Exception as error:  # too late for a status
             failure = Failure.of(error, request)
             data, is_last, request[RECORD].status = writer.failure(failure), True, failure.status
+            request[RECORD].code = failure.code

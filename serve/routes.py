@@ -11,7 +11,7 @@ from jaxedge.engine.engine import Engine
 from . import tokens, transport
 from .anthropic_requests import MessagesBody
 from .bodies import Json
-from .exchanges import complete, without_the_model
+from .exchanges import Body, complete, without_the_model
 from .monitor import METRICS
 from .openai_requests import ChatBody, CompletionBody
 from .responses_requests import ResponsesBody
@@ -36,7 +36,8 @@ def routes() -> list[web.RouteDef]:
         web.post("/v1/completions", partial(complete, form=CompletionBody)),
         web.post("/v1/responses", partial(complete, form=ResponsesBody)),
         web.post("/v1/messages", partial(complete, form=MessagesBody)),
-        web.post("/v1/messages/count_tokens", partial(without_the_model, work=_count_tokens)),
+        web.post("/v1/messages/count_tokens", partial(without_the_model, work=partial(_count_tokens, MessagesBody))),
+        web.post("/v1/responses/input_tokens", partial(without_the_model, work=_count_response_tokens)),
         web.post("/tokenize", partial(without_the_model, work=tokens.tokenize)),
         web.post("/detokenize", partial(without_the_model, work=tokens.detokenize)),
         web.get("/v1/models", _list_models),
@@ -47,8 +48,12 @@ def routes() -> list[web.RouteDef]:
     ]
 
 
-def _count_tokens(engine: Engine, given: Json) -> Json:
-    return {"input_tokens": len(engine.render(MessagesBody.read(given).query()).ids)}
+def _count_tokens(form: type[Body], engine: Engine, given: Json) -> Json:
+    return {"input_tokens": len(engine.render(form.read(given).query()).ids)}
+
+
+def _count_response_tokens(engine: Engine, given: Json) -> Json:
+    return {"object": "response.input_tokens", **_count_tokens(ResponsesBody, engine, given)}
 
 
 async def _list_models(request: web.Request) -> web.Response:

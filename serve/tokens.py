@@ -10,29 +10,31 @@ from jaxedge.errors import RequestError
 from .bodies import Fields, Json
 from .openai_requests import ChatBody
 
-MAX_TOKENS = 2**21
 
-
-class TextBody(Fields):
-    content: str = Field(validation_alias=AliasChoices("content", "prompt"))
-    add_special: bool = Field(False, validation_alias=AliasChoices("add_special", "add_special_tokens"))
-    parse_special: bool = True
+class Showing(Fields):
     with_pieces: bool = False
     return_token_strs: bool = False
 
 
+class TextBody(Showing):
+    content: str = Field(validation_alias=AliasChoices("content", "prompt"))
+    add_special: bool = Field(False, validation_alias=AliasChoices("add_special", "add_special_tokens"))
+    parse_special: bool = True
+
+
 class TokensBody(Fields):
-    tokens: list[int] = Field(max_length=MAX_TOKENS, fail_fast=True)
+    tokens: list[int] = Field(fail_fast=True)
 
 
 def tokenize(engine: Engine, given: Json) -> Json:
     """With `messages`, the body is a chat request, and the tokens are those of its prompt."""
     tokenizer, ctx = engine.model.tokenizer, engine.generator.ctx
     if "messages" in given:
+        body = Showing.read({name: given.pop(name, None) for name in Showing.model_fields})
         ids = list(engine.render(ChatBody.read(given).query()).ids)
-        return {"tokens": ids, "count": len(ids), "max_model_len": ctx}
-    body = TextBody.read({"add_special_tokens": True} | given if _is_vllms(given) else given)
-    ids = engine.tokenize(body.content, framed=body.add_special, literal=not body.parse_special)
+    else:
+        body = text = TextBody.read({"add_special_tokens": True} | given if _is_vllms(given) else given)
+        ids = engine.tokenize(text.content, framed=text.add_special, literal=not text.parse_special)
     answer: Json = {"tokens": ids, "count": len(ids), "max_model_len": ctx}
     if body.with_pieces:
         answer["tokens"] = [{"id": token, "piece": _piece(tokenizer.token_bytes(token))} for token in ids]

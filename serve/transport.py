@@ -17,6 +17,8 @@ from .worker import Job, UnavailableError, Worker
 
 log = logging.getLogger(__name__)
 
+MAX_BRACKETS, MAX_COMMAS = 2**19, 2**21  # these bound the time that parsing takes
+
 
 @dataclass
 class Record:
@@ -82,6 +84,8 @@ async def read_body(request: web.Request) -> bytes:
 
 def parse_body(body: bytes) -> dict[str, Any]:
     """The JSON object in a body, whatever its Content-Type says."""
+    if body.count(b"{") + body.count(b"[") > MAX_BRACKETS or body.count(b",") > MAX_COMMAS:
+        raise RequestError(f"the body may hold up to {MAX_BRACKETS:,} opening brackets and {MAX_COMMAS:,} commas")
     try:
         value = values.parse(body)
     except ValueError as error:

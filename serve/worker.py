@@ -131,12 +131,15 @@ class Worker:
             return True
         return False
 
-    @contextmanager
-    def admit(self) -> Iterator[object]:
-        """A place among the requests in flight, held until the model is done, however slowly the client reads."""
+    def require_room(self, spare: int) -> None:
         self.require_healthy()
-        if len(self._places) > self._max_queue:
+        if len(self._places) > self._max_queue + spare:
             raise RefusedError(429, "queue_full", f"the queue is full, with {self._max_queue} requests waiting")
+
+    @contextmanager
+    def admit(self, spare: int = 0) -> Iterator[object]:
+        """A place among the requests in flight, held until the model is done, however slowly the client reads."""
+        self.require_room(spare)
         self._places.add(place := object())
         try:
             yield place

@@ -3,7 +3,10 @@
 import dataclasses
 import functools
 import json
+import re
+import threading
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from jaxtyping import UInt32
@@ -19,7 +22,8 @@ from jaxedge.errors import RequestError
 
 MAX_GRAMMAR_CHARACTERS = 2**22
 
-_LIMITS = LLParserLimits(verbose_errors=False)  # which would quote the reply
+_LIMITS = LLParserLimits(step_lexer_fuel=4_000_000, verbose_errors=False)  # a verbose error would quote the reply
+_STACK_BYTES = 2**28  # for the longest chain of references that a schema may have; only what is touched is used
 
 
 class Matcher:
@@ -72,6 +76,15 @@ class Compiler:
 
     def compile(self, demands: Demands, thinking: Thinking, begun: str = "") -> Matcher:
         """`begun` is the part of the reply that the request itself supplies."""
+        with ThreadPoolExecutor(1) as pool:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                compiling = pool.submit(self._start, demands, thinking, begun)
+            finally:
+                threading.stack_size(usual)
+        return compiling.result()
+
+    def _start(self, demands: Demands, thinking: Thinking, begun: str) -> Matcher:
         demands = dataclasses.replace(demands, tools=[self._usable(tool) for tool in demands.tools])
         matcher = self._matcher(grammar.build(demands, thinking, self._xml_calls))
         if matcher.is_error():
@@ -120,4 +133,7 @@ class _Vocabulary:
 
 
 def _cause(message: str) -> str:
-    return message.strip().partition("\n")[0][:300]
+    """Without the place in the grammar, which the client has never seen."""
+    first, *rest = re.sub(r"at \d+\(\d+\): ", "", message).strip().split("\n")
+    first = first.replace("NoExtensionBias", "nothing fits it")
+    return " ".join([first, *(line.removeprefix("error: ") for line in rest if line.startswith("error: "))])[:300]

@@ -8,7 +8,7 @@ from typing import Any
 from jaxedge.chat.calls import CLOSE, FUNCTION, OPEN
 from jaxedge.chat.messages import Tool
 from jaxedge.chat.parser import THINK, THINK_END, Thinking
-from jaxedge.chat.rules import Rules, json_rule, literal, nested
+from jaxedge.chat.rules import Rules, embedded, json_rule, literal, nested
 from jaxedge.chat.xml_grammar import any_arguments, arguments
 from jaxedge.errors import RequestError
 
@@ -57,7 +57,7 @@ def build(demands: Demands, thinking: Thinking, xml_calls: bool) -> str:
             before = rules.add(f"ANY {literal(OPEN)}", lazy=True)
             answers.append(f"({before} {rest}){tail} {_text_without_calls(rules)}")
     if demands.schema is not None and not demands.must_call:
-        answers.append(f"GAP? {rules.add(json_rule(demands.schema))} GAP?")
+        answers.append(f"GAP? {rules.add(embedded(demands.schema, demands.schema))} GAP?")
     answer = rules.add(" | ".join(answers) or _text_without_calls(rules))
     thought = ""
     if thinking != "off":

@@ -1,14 +1,35 @@
 """Writing Lark for llguidance. Whatever a request supplies goes in as a quoted literal or as JSON."""
 
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
+
+from jaxedge.errors import RequestError
+
+MAX_SUBSCHEMAS = 5000  # llguidance follows references by recursion
 
 _JSON_OPTIONS = {
     "whitespace_pattern": r"[ \t]{1,8}|[ \t]{0,2}(\r?\n){1,2}[ \t]{0,80}",  # or a weak model writes it for ever
     "coerce_one_of": True,
     "json_allow_general_unicode_escapes": True,
 }
+_FORMATS = (
+    "date-time",
+    "time",
+    "date",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "uri",
+    "uuid",
+    "uuid1",
+    "uuid3",
+    "uuid4",
+    "uuid5",
+)
 _DATA = ("const", "enum", "default", "examples")
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
@@ -41,18 +62,40 @@ def json_rule(schema: Mapping[str, Any]) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS})}"
 
 
-def nested(schema: Any, place: str) -> Any:
-    """The schema, with its references rewritten for when its root stands at `place` in another."""
-    if isinstance(schema, list):
-        return [nested(item, place) for item in schema]
-    if not isinstance(schema, Mapping):
-        return schema
+def embedded(schema: Any, root: Any) -> str:
+    """The rule for one part of a schema, which may refer to the others."""
+    place = "#/$defs/root"
+    return json_rule({"$defs": {"root": nested(root, place)}, "allOf": [nested(schema, place)]})
+
+
+def nested(root: Any, place: str) -> Any:
+    """A schema for llguidance, to stand at `place` in another: references are moved, and mere annotations dropped."""
+    counted = itertools.count(1)
+
+    def visit(schema: Any) -> Any:
+        if isinstance(schema, list):
+            return list(map(visit, schema))
+        if not isinstance(schema, Mapping):
+            return schema
+        if next(counted) > MAX_SUBSCHEMAS:
+            raise RequestError(f"a schema may have up to {MAX_SUBSCHEMAS:,} parts")
+        if schema.get("not") == {}:  # zod's "undefined"
+            return False
+        return {key: moved(key, value) for key, value in schema.items() if not _is_annotation(key, value)}
 
     def moved(key: str, value: Any) -> Any:
         if key == "$ref" and isinstance(value, str) and value.startswith("#"):
             return place + value[1:]
         if key in _NAMED_SCHEMAS and isinstance(value, Mapping):
-            return {name: nested(each, place) for name, each in value.items()}
-        return value if key in _DATA else nested(value, place)
+            return {name: visit(each) for name, each in value.items()}
+        if key == "format":
+            return value.rstrip("1345") if value.startswith("uuid") else value
+        return value if key in _DATA else visit(value)
 
-    return {key: moved(key, value) for key, value in schema.items() if key not in ("$id", "$schema")}
+    return visit(root)
+
+
+def _is_annotation(key: str, value: Any) -> bool:
+    if key == "format":
+        return value not in _FORMATS
+    return key in ("$id", "$schema") or (key == "propertyNames" and value in ({}, {"type": "string"}))

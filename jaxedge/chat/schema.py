@@ -39,7 +39,7 @@ class Schemas:
         declared = declared or [extra for branch in objects if (extra := branch.get("additionalProperties"))]
         if not declared:
             return frozenset({"string"})
-        return frozenset(kind for branch in branches(declared, root) for kind in _own_kinds(branch)) or _ANY
+        return frozenset(kind for branch in branches(declared, root) for kind in own_kinds(branch)) or _ANY
 
 
 def _child(parent: Any, key: str) -> Any:
@@ -65,7 +65,7 @@ def branches(schemas: Sequence[Any], root: Any) -> Iterator[dict[str, Any]]:
             pending.append(target)
 
 
-def _own_kinds(schema: Mapping[str, Any]) -> set[str]:
+def own_kinds(schema: Mapping[str, Any]) -> set[str]:
     declared = schema.get("type")
     names = [name.lower() for name in (declared if isinstance(declared, list) else [declared]) if isinstance(name, str)]
     kinds = {_ALIASES.get(name, name) for name in names} & _ANY

@@ -1,20 +1,22 @@
 """The grammar of a call's arguments in Qwen's form, where strings are bare and parameters come in any order."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from jaxedge.chat.calls import FUNCTION_END, PARAMETER, PARAMETER_END
 from jaxedge.chat.messages import Tool
-from jaxedge.chat.rules import Rules, json_rule, literal, nested
-from jaxedge.chat.schema import Schemas, branches
+from jaxedge.chat.rules import Rules, embedded, literal
+from jaxedge.chat.schema import branches, own_kinds
 from jaxedge.errors import RequestError
 
 MAX_PARAMETERS = 63  # a rule's parameter has a bit for each
+LONGEST_EXACT = 256  # characters; a longer count, together with the other limits, is more than the lexer can build
 
 _COMBINATIONS = ("anyOf", "oneOf", "allOf", "$ref")
 _LIMITS = ("minLength", "maxLength", "pattern", "enum", "const")
-_WORDS = {"boolean": ["True", "False"], "null": ["None"]}  # as Qwen3.5's template writes them
+_REGEX_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]|.", re.DOTALL)
 # What would end a value in calls.py, and so cannot be inside one.
 _ENDING = (
     r"/\n<\/parameter>\n{0,2}(<parameter=|<\/function>)/"
@@ -25,8 +27,9 @@ _ENDING = (
 def arguments(rules: Rules, tool: Tool) -> str:
     """From after `<function=NAME>` and its newline, to `</function>`."""
     root = tool["function"].get("parameters") or {}
-    properties, required = root.get("properties") or {}, root.get("required") or []
-    if any(keyword in root for keyword in (*_COMBINATIONS, "patternProperties", "not", "if")):
+    top = list(branches([root], root))[-1] if "$ref" in root else root  # as pydantic writes a recursive model
+    properties, required = top.get("properties") or {}, top.get("required") or []
+    if any(keyword in top for keyword in (*_COMBINATIONS, "patternProperties", "not", "if")):
         raise RequestError("its parameters must be a plain object with properties")
     if not (isinstance(properties, Mapping) and isinstance(required, list) and all(type(n) is str for n in required)):
         raise RequestError("its properties must be an object, and `required` a list of names")
@@ -37,15 +40,15 @@ def arguments(rules: Rules, tool: Tool) -> str:
     def have(count: int) -> str:
         return f"bit_count_eq([0:{needed}], {count})" if needed else "true"
 
-    extra, ways = root.get("additionalProperties"), []
+    extra, ways = top.get("additionalProperties", "type" in top and "properties" not in top), []
     for bit, name in enumerate(names):
-        more, last = _value(rules, tool, name, properties.get(name, True))
+        more, last = _value(rules, root, name, properties.get(name, True))
         tag, unused = literal(f"{name}>"), f"bit_clear({bit})"
         others_remain = "true" if extra else f"bit_count_lt([0:{len(names)}], {len(names) - 1})"
         ways.append(f"{tag} {more} \0::set_bit({bit}) %if and({unused}, {others_remain})")
         ways.append(f"{tag} {last} %if and({unused}, {have(needed - (bit < needed))})")
     if extra:
-        more, last = _value(rules, tool, "", extra)
+        more, last = _value(rules, root, "", extra)
         declared = " | ".join(literal(f"{name}>") for name in names)
         tag = rules.terminal(r"/[^>\s]{1,200}>/" + f" & ~({declared})" * bool(names))
         ways += [f"{tag} {more} \0::_", f"{tag} {last} %if {have(needed)}"]
@@ -54,53 +57,75 @@ def arguments(rules: Rules, tool: Tool) -> str:
 
 
 def any_arguments(rules: Rules) -> str:
-    more, last = _ended(rules, _bare_string(rules, {}))
+    more, last = _string(rules, {})
     tag = rules.terminal(r"/[^>\n]{1,200}>/")
     return rules.add(f"{literal(PARAMETER)} ({tag} {more})* {tag} {last} | {literal(FUNCTION_END)}")
 
 
-def _value(rules: Rules, tool: Tool, name: str, schema: Any) -> tuple[str, str]:
+def _value(rules: Rules, root: Mapping[str, Any], name: str, schema: Any) -> tuple[str, str]:
     """A value and the tag after it: for when another parameter follows, and for when the call ends."""
-    root = tool["function"]["parameters"]
-    kinds = Schemas([tool]).kinds(tool["function"]["name"], name)
-    words = [word for kind in kinds for word in _WORDS.get(kind, ())]
     leaves = [branch for branch in branches([schema], root) if not any(key in branch for key in _COMBINATIONS)]
     if not leaves and isinstance(schema, Mapping):
         raise RequestError(f"the schema of {name!r:.100} leads nowhere")
-    if "string" in kinds:  # the parser gives any other text the type that it spells
-        shared = {key: schema[key] for key in _LIMITS if key in schema} if leaves else {}
-        spellings = [_spelling(rules, shared | leaf) for leaf in leaves or [{}]]
-        spellings += [literal("\nNone")] * ("null" in kinds and any(leaf.get("type") == "null" for leaf in leaves))
-        return _ended(rules, " | ".join(spellings))
-    moved = {"$defs": {"root": nested(root, "#/$defs/root")}, "allOf": [nested(schema, "#/$defs/root")]}
-    is_limited = any("enum" in leaf or "const" in leaf for leaf in leaves)
-    value = " | ".join([rules.add(json_rule(moved)), *map(literal, [] if is_limited else words)])
-    more, last = (f'"\\n" ({value}) {_closing(following)}' for following in (PARAMETER, FUNCTION_END))
-    return rules.add(more), rules.add(last)
+    shared = {key: schema[key] for key in _LIMITS if key in schema} if leaves else {}
+    leaves = [shared | leaf for leaf in leaves if leaf.get("not") != {}] or [{}]
+    if "allOf" in (schema if leaves != [{}] else ()):  # its parts all hold, where the others' are alternatives
+        leaves = [{key: value for leaf in leaves for key, value in leaf.items()}]
+    kinds = frozenset(kind for leaf in leaves for kind in own_kinds(leaf) or ("string",))
+    constants = [word for word in (None, True, False) if any(_allows(leaf, word) for leaf in leaves)]
+    words = [spell(word) for word in constants for spell in (json.dumps, repr)]  # Qwen3.5's template uses the second
+    ways = [_ended(rules, " | ".join(literal(f"\n{word}") for word in words))] if words else []
+    ways += [_string(rules, leaf) for leaf in leaves if "string" in (own_kinds(leaf) or ("string",))]
+    if others := sorted(kinds - {"string", "null", "boolean"}):
+        value = rules.add(embedded({"allOf": [schema, {"type": others}]}, root))
+        more, last = (f'"\\n" {value} {_closing(following)}' for following in (PARAMETER, FUNCTION_END))
+        ways.append((more, last))
+    more, last = (rules.add(" | ".join(each)) for each in zip(*ways, strict=True))
+    return more, last
 
 
-def _spelling(rules: Rules, schema: Mapping[str, Any]) -> str:
-    """One branch of a parameter that may be a string, from the newline that opens the value."""
-    choices = [schema["const"]] if "const" in schema else [None] if schema.get("type") == "null" else schema.get("enum")
-    if not isinstance(choices, list) or not choices:
-        return _bare_string(rules, schema)
-    return " | ".join(literal("\n" + (each if isinstance(each, str) else json.dumps(each))) for each in choices)
+def _choices(schema: Mapping[str, Any]) -> list[Any] | None:
+    choices = [schema["const"]] if "const" in schema else schema.get("enum")
+    return choices if isinstance(choices, list) and choices else None
 
 
-def _bare_string(rules: Rules, schema: Mapping[str, Any]) -> str:
-    limits, least, most = [], schema.get("minLength", 0), schema.get("maxLength")
-    if type(least) is not int or not (most is None or type(most) is int) or type(schema.get("pattern", "")) is not str:
+def _allows(schema: Mapping[str, Any], word: bool | None) -> bool:
+    is_typed = ("null" if word is None else "boolean") in own_kinds(schema)
+    return is_typed and any(choice is word for choice in _choices(schema) or [word])
+
+
+def _string(rules: Rules, schema: Mapping[str, Any]) -> tuple[str, str]:
+    if strings := [choice for choice in _choices(schema) or () if isinstance(choice, str)]:
+        return _ended(rules, " | ".join(literal(f"\n{string}") for string in strings))
+    least, most, pattern = schema.get("minLength", 0), schema.get("maxLength"), schema.get("pattern", "")
+    if type(least) is not int or not (most is None or type(most) is int) or type(pattern) is not str:
         raise RequestError("minLength and maxLength must be whole numbers, and a pattern a string")
+    if most is not None and most > LONGEST_EXACT and least <= 1 and not pattern:
+        text = rf"/[^\n](?s:.{{0,{most - 1}}})|\n([^<](?s:.{{0,{most - 2}}}))?/{'?' * (not least)}"
+        value = rules.add(f'"\\n" {text} {_closing("")}', lazy=True)
+        return f"{value} {literal(PARAMETER)}", f"{value} {literal(FUNCTION_END)}"
+    limits = [_searched(pattern)] if pattern else []
     if least or most is not None:
-        limits.append(f"/(?s:.{{{least},{'' if most is None else most}}})/")
-    if pattern := schema.get("pattern"):
-        from llguidance import regex_to_lark  # here, since a bare GPU machine lacks it
-
-        ends = pattern.endswith("$") and not pattern.endswith("\\$")
-        inside = regex_to_lark(pattern[pattern.startswith("^") : len(pattern) - ends], "dw")
-        limits.append(f"{'ANY' * (not pattern.startswith('^'))} /({inside})/ {'ANY' * (not ends)}")
+        limits.append(f"/(?s:.{{{min(least, LONGEST_EXACT)},{'' if most is None or most > LONGEST_EXACT else most}}})/")
     text = " & ".join(f"({limit})" for limit in limits) or "ANY"
-    return rules.terminal(f'("\\n" ({text})) & ~(ANY ({_ENDING}) ANY)')
+    return _ended(rules, f'("\\n" ({text})) & ~(ANY ({_ENDING}) ANY)')
+
+
+def _searched(pattern: str) -> str:
+    """A schema's pattern may match anywhere, and an anchor belongs to one of its alternatives."""
+    from llguidance import regex_to_lark  # here, since a bare GPU machine lacks it
+
+    depth, alternatives = 0, [list[str]()]
+    for piece in _REGEX_PIECE.findall(pattern):
+        depth += (piece == "(") - (piece == ")")
+        alternatives.append([]) if (piece, depth) == ("|", 0) else alternatives[-1].append(piece)
+
+    def one(pieces: list[str]) -> str:
+        starts, ends = pieces[:1] == ["^"], pieces[-1:] == ["$"]
+        inside = regex_to_lark("".join(pieces[starts : len(pieces) - ends]), "dw")
+        return f"{'ANY' * (not starts)} /({inside})/ {'ANY' * (not ends)}"
+
+    return " | ".join(map(one, alternatives))
 
 
 def _ended(rules: Rules, text: str) -> tuple[str, str]:

@@ -131,6 +131,47 @@ def test_choices_and_formats(options, right, wrong):
     assert passes(right, **options) and not passes(wrong, **options)
 
 
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        ({"type": ["string", "null"], "pattern": "^[0-9]+$"}, ["12", "null", "None"], ["n", ""]),
+        ({"type": ["string", "null"], "enum": ["a", None]}, ["a", "null", "None"], ["b"]),
+        ({"anyOf": [{"type": "integer", "enum": [1, 2]}, {"type": "null"}]}, ["2", "None"], ["3", "True"]),
+        ({"anyOf": [{"type": "integer"}, {"type": "string", "enum": ["auto"]}]}, ["12", "auto"], ["banana"]),
+        ({"anyOf": [{"not": {}}, {"type": "integer"}]}, ["1"], ["a"]),
+        ({"allOf": [{"type": "string"}, {"maxLength": 2}]}, ["ab"], ["abc"]),
+        ({"type": "boolean", "const": True}, ["true", "True"], ["False"]),
+        ({"type": "string", "pattern": "^fo[|o]|(b|c)ar$"}, ["foox", "xcar"], ["xfoo"]),
+        ({"type": "string", "minLength": 2, "maxLength": 256}, ["a\n<" * 85], ["a", "a" * 257]),
+        ({"type": "string", "minLength": 1, "maxLength": 300}, ["\n", "a\n<" * 100], ["", "a" * 301]),
+        ({"type": "string", "maxLength": 100_000}, ["", "a"], []),
+        ({"type": "object", "propertyNames": {"type": "string"}}, ['{"a": 1}'], ["1"]),
+        ({"type": "array", "items": {"type": "string", "format": "path"}}, ['["a"]'], ["[1]"]),
+        ({}, ["a", "[1]"], []),
+    ],
+)
+def test_the_values_of_one_parameter(schema, right, wrong):
+    verdicts = [passes(call("f", p=text), tools=[strict("f", p=schema)]) for text in right + wrong]
+    assert verdicts == [True] * len(right) + [False] * len(wrong)
+
+
+def test_parameters_that_are_free_or_recursive():
+    node = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}}
+    for parameters in ({"type": "object"}, {"$defs": {"node": node}, "$ref": "#/$defs/node"}):
+        tools = [{"function": {"name": "f", "parameters": parameters, "strict": True}}]
+        assert passes(call("f", next='{"next": {}}'), tools=tools)
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack():
+    def chain(length):
+        links = {str(n): {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)}
+        return {"type": "json_object", "schema": {"$defs": links | {str(length): {}}, "$ref": "#/$defs/0"}}
+
+    assert passes("[[]]", tools=[], form=chain(2490))
+    with pytest.raises(RequestError, match="5,000 parts"):
+        start([], form=chain(2500))
+
+
 @pytest.mark.parametrize("xml", [True, False])
 def test_any_allowed_walk_is_a_valid_call(xml):
     tokenizer, rng = parrot_tokenizer(), random.Random(0)
@@ -164,6 +205,7 @@ def test_each_node_of_a_tree_gets_its_own_mask():
         ({"tools": [strict("odd", a={"$ref": "#/nowhere"})]}, "strict tool 'odd'"),
         ({"tools": [], "form": {"type": "json_object", "schema": {"type": "what"}}}, "response_format cannot"),
         ({"tools": [], "form": SCHEMA, "begun": "Sure"}, "does not fit"),
+        ({"tools": [strict("odd", a={"pattern": "(?!a)"})]}, "look-around"),
         ({"tools": [], "choice": "required"}, "no tools"),
         ({"tools": [SAVE], "choice": NAMED}, "not among the tools"),
     ],
@@ -177,3 +219,6 @@ def test_what_cannot_be_enforced_is_refused(options, cause):
 def test_qwens_own_vocabulary():
     text = "Hm.\n</think>\n\nSaving.\n\n" + call("save", path="n.txt", text='one\ntwo "2" 名前')
     assert passes(text, tokenizer=qwen_tokenizer(), thinking="open")
+    for most in (256, 1000):
+        tools = [strict("f", p={"type": "string", "minLength": 1, "maxLength": most})]
+        assert passes(call("f", p="one\n<two>"), tools=tools, tokenizer=qwen_tokenizer())

@@ -3,6 +3,7 @@
 import anthropic
 import pytest
 
+from jaxedge.serve.bodies import UNREADABLE
 from tests.chat.scripted import call, parrot_tokenizer, user
 from tests.serve.harness import CHAT, MESSAGES
 
@@ -59,10 +60,11 @@ def test_a_final_assistant_message_is_continued(server, client):
 
 def test_an_image_in_a_result_does_not_end_the_conversation(server):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "aGk="}}
+    note = {"type": "document", "source": {"type": "text", "data": "A note."}}
     past = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "run", "input": {}}]}
-    result = {"type": "tool_result", "tool_use_id": "a", "content": [image], "is_error": True}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [image, note], "is_error": True}
     server.post(MESSAGES, {"messages": [user("Hi"), past, user([result])]})
-    assert "Error: [This result held an image" in parrot_tokenizer().decode(server.generator.requests[0].prompt)
+    assert f"Error: {UNREADABLE}\nA note." in parrot_tokenizer().decode(server.generator.requests[0].prompt)
 
 
 @pytest.mark.parametrize(

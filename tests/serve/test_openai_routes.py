@@ -189,6 +189,7 @@ def with_message(**fields):
         (b'{"temperature": NaN}', "finite"),
         (b'{"temperature": 1e999}', "finite"),
         pytest.param(b'{"seed": ' + b"9" * 5000 + b"}", "digits", id="long integer"),
+        pytest.param(b"[]," * 600_000, "opening brackets", id="many"),
         pytest.param(b"[" * 100_000, "nested", id="deep"),
         pytest.param(b'{"metadata": ' + b"[" * 200 + b"]" * 200 + b"}", "nested", id="fairly deep"),
         ({"messages": None}, "messages is required"),

@@ -60,6 +60,15 @@ def test_a_grammar_gives_the_same_reply_with_and_without_drafting(server, parrot
         assert engine.chat(CASES["text"]["request"]["messages"], **options).content == text
 
 
+def test_a_schema_that_nothing_fits_fails_alone_and_costs_no_prefix(server):
+    body = CASES["call"]["request"] | {"temperature": 0, "cache_salt": "nothing fits"}
+    server.post(CHAT, body)
+    form = {"type": "json_object", "schema": {"$ref": "#"}}
+    status, reply = server.json(CHAT, CASES["text"]["request"] | {"response_format": form})
+    assert (status, "nothing fits it" in reply["error"]["message"]) == (400, True)
+    assert server.post(CHAT, body)["timings"]["cache_n"] > 0
+
+
 def test_a_call_can_be_forced_in_every_protocol(server):
     schema = {"type": "object", "properties": {"level": {"enum": ["low", "high"]}}, "required": ["level"]}
     messages = CASES["text"]["request"]["messages"]

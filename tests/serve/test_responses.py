@@ -22,6 +22,7 @@ def test_a_tool_round_trip_is_the_same_prompt_as_in_chat_completions(server, cli
     body = {"model": "any", "input": "Hi", "tools": [RUN], "instructions": "Be brief.", "reasoning": {"effort": "low"}}
     with client.responses.stream(**body) as stream:
         replies = [stream.get_final_response(), client.responses.create(**body)]
+    assert client.responses.input_tokens.count(**body).input_tokens == replies[0].usage.input_tokens
     for reply in replies:
         thought, _, made = reply.output
         assert (thought.content[0].text, reply.output_text, made.arguments) == ("Hm.", "OK.", '{"cmd":"pwd"}')

@@ -62,6 +62,7 @@ def test_a_full_queue_refuses_at_once():
         wait_until(lambda: server.worker.in_flight == 2)
         status, reply = server.json(CHAT, HI)
         assert (status, reply["error"]["code"], server.json("/health")[0]) == (429, "queue_full", 200)
+        assert server.json("/tokenize", HI | {"return_token_strs": True})[0] == 200
         generator.gate.release(1000)
         assert [connection.getresponse().status for connection in connections] == [200, 200]
         assert server.json(CHAT, HI)[0] == 200
@@ -82,10 +83,11 @@ def test_a_client_that_does_not_read_holds_nobody_up_and_is_dropped(caplog):
         stalled.close()
 
 
-def test_a_body_that_never_comes_gives_up_its_place():
-    with serving(scripted_engine, limits=Limits(client_seconds=0.05)) as server:
-        assert server.json(CHAT, b"{", headers={"Content-Length": "9"})[0] == 408
-        assert server.worker.in_flight == 0
+def test_a_body_that_never_comes_holds_no_place():
+    with serving(scripted_engine, max_queue=0, limits=Limits(client_seconds=0.3)) as server:
+        unfinished = server.send(CHAT, b"{", headers={"Content-Length": "9"})
+        assert (server.json(CHAT, HI)[0], unfinished.getresponse().status) == (200, 408)
+        unfinished.close()
 
 
 @pytest.mark.parametrize(("seconds", "status"), [(20, 200), (0, 503)])
