@@ -51,7 +51,6 @@ def serve(
         try:
             return flags.open(model)
         finally:
-            gc.collect()
             gc.freeze()  # so that no request waits for the collector to walk what JAX and the model keep for good
             gc.enable()
 

@@ -26,6 +26,7 @@ from . import shapes, turns
 from .programs import JAXEDGE, Setup, resident_bytes, run, serving
 
 PROMPT = 320  # tokens: the replay's median turn
+STARTS = 5  # that are timed, after one that compiles
 MOST_CONTEXT = 49152  # the replay's longest turn fits, even in pico's small vocabulary
 _BARE_JAX = "import jax; jax.jit(lambda x: x + 1)(1).block_until_ready(); print(open('/proc/self/status').read())"
 
@@ -98,15 +99,19 @@ def footprint(setup: Setup, model: str) -> Iterator[Row]:
     orbax = setup.made(_name(model, "orbax"), lambda out: convert(out, "--quantize", "nvfp4"))
     gguf = setup.made(_name(model, "served.gguf"), partial(setup.quantize, convert, kind="Q4_K_M"))
     seconds, sizes = [], []
-    for command in (setup.ours(orbax, 8192), setup.peer(gguf, 8192)) * 2:
+    for command in (setup.ours(orbax, 8192), setup.peer(gguf, 8192)) * (1 + STARTS):
         with serving(command) as server:
             server.complete(range(1000, 1000 + PROMPT), 32)
             seconds.append(server.start_seconds)
             sizes.append(server.resident_bytes / 2**20)
-    bare, (ours, theirs) = resident_bytes(run(sys.executable, "-c", _BARE_JAX)) / 2**20, sizes[2:]
+    bare, ours, theirs = (
+        resident_bytes(run(sys.executable, "-c", _BARE_JAX)) / 2**20,
+        max(sizes[2::2]),
+        max(sizes[3::2]),
+    )
     note = f"JAX alone takes {bare:,.0f}; the rest is {(ours - bare) / theirs:.2f} times llama.cpp's"
     yield Row("peak resident memory, MiB", f"{ours:,.0f}", f"{theirs:,.0f}", None, note)
-    yield Row("second start, s", f"{seconds[2]:.1f}", f"{seconds[3]:.1f}", None, f"the first took {seconds[0]:.1f}")
+    yield Row("a later start, s", spread(seconds[2::2]), spread(seconds[3::2]), None)
 
 
 def spread(figures: Sequence[float]) -> str:

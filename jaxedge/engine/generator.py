@@ -223,12 +223,12 @@ class Generator:
     def _warm_up(self) -> None:
         runner, config = self._runner, self.model.config
         controls, history, limits = self._sampler(Request([0], ignore_eos=True), np.zeros(1, np.int32), 2**30)
-        sizes, speculator = [0, *chunk_sizes(config)[:-1]], self._speculator
+        sizes, speculator = chunk_sizes(config), self._speculator
         with ThreadPoolExecutor(1) as pool, meter(len(sizes) + 1, "Compiling") as advance:
             ahead = pool.submit(speculator.lower(controls, history, limits).compile) if speculator else None
-            for smaller in sizes:
+            for size in sizes:
                 runner.place([], 0)
-                hidden = runner.prefill(np.zeros(smaller + 1, np.int32))
+                hidden = runner.prefill(np.zeros(size, np.int32), count=1)
                 advance(1)
             _, history = programs.choose_step(self.model.weights, hidden, controls, history)
             if ahead is not None:

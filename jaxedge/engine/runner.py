@@ -37,12 +37,15 @@ class Runner:
         page_table, lengths = transfers.to_device((table, np.array([length], np.int32)))
         self.cache = self.cache.replace(page_table=page_table, lengths=lengths)
 
-    def prefill(self, chunk: np.ndarray, snapshots: Sequence[tuple[int, int]] = ()) -> Array:
-        """Returns the last hidden state. Each snapshot is a count of the chunk's tokens and a slot."""
+    def prefill(self, chunk: np.ndarray, snapshots: Sequence[tuple[int, int]] = (), count: int | None = None) -> Array:
+        """Returns the last hidden state. Each snapshot is a count of the chunk's tokens and a slot.
+
+        Tokens from `count` on are padding.
+        """
         marks = self.no_marks.copy()
         marks[: len(snapshots)] = np.reshape(snapshots, (-1, 2))
-        padded = pad_chunk(self.weights.config, chunk)
-        hidden, self.cache = programs.prefill_step(self.weights, self.cache, padded, np.int32(len(chunk)), marks)
+        padded, live = pad_chunk(self.weights.config, chunk), np.int32(count or len(chunk))
+        hidden, self.cache = programs.prefill_step(self.weights, self.cache, padded, live, marks)
         return hidden
 
     def decode(self, controls: Controls, history: History, limits: Limits, most: np.int32) -> tuple[Array, History]:
