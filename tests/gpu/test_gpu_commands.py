@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from evals.gpu.commands import gpu_check
-from evals.gpu.compiling import count_copies
+from evals.gpu.compiling import count_bytes, count_copies
 from evals.gpu.sizes import QWEN_27B
 from evals.gpu.supervisor import supervise
 from jaxedge import JaxedgeError
@@ -141,6 +141,20 @@ def test_four_layers_compile_cleanly(qwen_27b, target, expected):
     assert len(report["programs"]) == 6
     assert all(each["kernel_launches"] >= 21 and each["cache_copies"] == 0 for each in report["programs"].values())
     assert report["programs"]["decode, activations 16"]["temporary_bytes"] < 2**25  # one layer's keys
+
+
+@pytest.mark.compile
+@needs_plugin
+def test_a_burst_of_rounds_does_not_copy_the_cache(qwen_27b):
+    options = ["--activations=16", "--program=round burst", "--json"]
+    done = evals("gpu-compile", qwen_27b, "--target=h100", "--layers=4", *options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    (program,) = json.loads(done.stdout)["programs"].values()
+    assert program["cache_copies"] == 0 and program["temporary_bytes"] < 2**26
+
+
+def test_written_bytes_leave_out_the_cache():
+    assert count_bytes("(bf16[4,8]{1,0}, /*index=1*/pred[3]{0}) f32[] u8[2,2,2]{2,1,0}", {(2, 2, 2)}) == 64 + 3 + 4
 
 
 @pytest.mark.compile
