@@ -118,7 +118,8 @@ class Worker:
         return self.loaded.result()
 
     def require_healthy(self) -> None:
-        if self.engine and self._draining:
+        _ = self.engine  # which raises unless it is loaded
+        if self._draining:
             raise UnavailableError("the server is shutting down")
         if self._broken:
             raise UnavailableError("the model fails even on a trivial prompt; the log has the cause")

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 
 import jax
@@ -70,6 +71,8 @@ def threads() -> int:
 
 def leave_the_cores_to_the_kernels() -> None:
     """XLA's own threads spin too, and contend with the kernels'. This must come before JAX's first computation."""
+    if metadata.entry_points(group="jax_plugins") and jax.config.jax_platforms != "cpu":
+        return  # an accelerator's client sizes its threads by the same variable
     try:
         instruction_sets()
     except JaxedgeError:
