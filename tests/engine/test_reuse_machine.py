@@ -18,6 +18,7 @@ picks = st.integers(0, 10**6)
 lengths = st.sampled_from([1, 2, 17, 63, 64, 65, 128, 256, 300])
 
 
+@pytest.mark.slow
 def test_the_store_always_gives_a_cold_runs_logits(model, cold):
     seen = {"reused": 0, "restored": 0, "evicted": 0}
 

@@ -44,6 +44,7 @@ def test_a_step_reads_only_the_chosen_experts(tiny_path, backend):
     assert harmless == model.config.mixture.experts - model.config.mixture.active
 
 
+@pytest.mark.slow
 def test_quantized_experts_speculate_to_the_plain_reply(tiny_path):
     model = jaxedge.load(tiny_path("experts"), "nvfp4", exact=True)
     mlp = model.weights.params["layers.0"]["mlp"]

@@ -71,13 +71,14 @@ def test_a_full_queue_refuses_at_once():
 def test_a_client_that_does_not_read_holds_nobody_up_and_is_dropped(caplog):
     caplog.set_level(logging.INFO)
     long = {"stream": True, "logprobs": True, "top_logprobs": 2}
-    engine = scripted_engine("x" * 20_000, ctx=30_000)
+    engine = scripted_engine("x" * 25_000, ctx=30_000)
+    engine.generator.tokens_per_step = 30_000  # more at once than the sockets' buffers hold
     with serving(lambda: engine, max_queue=0, limits=Limits(client_seconds=0.5)) as server:
         stalled = server.connect()
         stalled.connect()
         stalled.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         server.send(CHAT, HI | long, connection=stalled)
-        wait_until(lambda: server.generator.passes > 20_000 and not server.worker.in_flight)
+        wait_until(lambda: server.generator.passes and not server.worker.in_flight)
         assert server.chat(HI | {"max_tokens": 2})["content"] == "xx"
         wait_until(lambda: " 499 " in caplog.text)
         stalled.close()

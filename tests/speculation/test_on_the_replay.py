@@ -21,6 +21,7 @@ def replay(shared):
     return read_transcripts(shared / "data/mlperf/agentic_coding_2.5h.jsonl")
 
 
+@pytest.mark.slow
 def test_pico_is_in_the_package_and_calls_a_tool():
     assert sum(path.stat().st_size for path in locate("pico").iterdir()) <= 12e6
     model = jaxedge.load("pico", quantize="nvfp4", kv_cache="fp8")

@@ -52,6 +52,7 @@ def test_greedy_replies_are_plain_decodings(speculating):
 
 
 @pytest.mark.parametrize("drafts", [1, 2, 3, 7])
+@pytest.mark.slow
 def test_the_number_of_drafts_changes_no_token(parrot, drafting, plain, drafts):
     def ask(generator):
         messages = [user("Name twelve garden tools, one per line.")]
@@ -85,6 +86,7 @@ def test_a_seed_gives_the_same_reply_since_each_node_counts_its_own_ancestors(sp
         assert reply(speculating, request)[:2] == reply(plain, request)[:2]
 
 
+@pytest.mark.slow
 def test_sampled_tokens_follow_the_models_distribution(parrot, drafting):
     prompt, first, temperature, draws = CASES[0]["prompt_ids"], CASES[0]["output_ids"][0], 3.0, 1200
     seen, accepted = collections.Counter(), 0

@@ -121,6 +121,7 @@ def test_auto_drafts_what_pays(parrot):
 
 
 @pytest.mark.parametrize("backend", ["auto", "xla"])
+@pytest.mark.slow
 def test_a_round_has_no_temporary_the_size_of_the_cache(parrot, backend):
     layers = parrot.config.layer_types[2:]
     config = dataclasses.replace(parrot.config, backend=select_backend(backend), kv_cache="fp8", layer_types=layers)
