@@ -128,19 +128,26 @@ def test_the_dimensions_in_code_are_the_published_ones(shared):
 @pytest.mark.compile
 @needs_plugin
 @pytest.mark.parametrize(
-    ("target", "expected"),
-    [("h100", "nvfp4_matmul_wgmma_128"), ("thor", "nvfp4_matmul_tcgen05_128"), ("spark", "nvfp4_matmul_mma_64")],
+    ("target", "activations", "expected"),
+    [
+        ("h100", "both", "nvfp4_matmul_wgmma_128"),
+        ("thor", "nvfp4", "nvfp4_matmul_tcgen05_128"),
+        ("spark", "16", "nvfp4_matmul_mma_64"),
+    ],
 )
-def test_four_layers_compile_cleanly(qwen_27b, target, expected):
+def test_four_layers_compile_cleanly(qwen_27b, target, activations, expected):
     programs = [f"--program={name}" for name in ("decode", "prefill 512", "round 16")]
-    done = evals("gpu-compile", qwen_27b, "--target", target, "--layers", 4, "--json", *programs)
+    done = evals(
+        "gpu-compile", qwen_27b, "--target", target, "--layers", 4, "--json", "--activations", activations, *programs
+    )
     assert done.returncode == 0, done.stderr[-3000:]
     report = json.loads(done.stdout)
     assert {expected, "attention_fp8_tree", "delta_step", "delta_chain", "delta_tree"} <= report["kernels"].keys()
     assert all(kernel["registers"] > 0 and kernel["spilled_bytes"] == 0 for kernel in report["kernels"].values())
-    assert len(report["programs"]) == 6
+    assert len(report["programs"]) == (6 if activations == "both" else 3)
     assert all(each["kernel_launches"] >= 21 and each["cache_copies"] == 0 for each in report["programs"].values())
-    assert report["programs"]["decode, activations 16"]["temporary_bytes"] < 2**25  # one layer's keys
+    decodes = [each for name, each in report["programs"].items() if name.startswith("decode")]
+    assert decodes[0]["temporary_bytes"] < 2**25  # one layer's keys
 
 
 @pytest.mark.compile
