@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import math
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,5 +41,5 @@ def format_size(size: float) -> str:
 
 def return_freed_memory() -> None:
     """glibc keeps what a thread has freed for that thread, and loading frees hundreds of megabytes."""
-    with suppress(AttributeError, OSError):
+    with contextlib.suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)

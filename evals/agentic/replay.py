@@ -6,7 +6,6 @@ The history comes from the recording alone. What the model writes is scored and 
 import hashlib
 import json
 import re
-import statistics
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
@@ -88,7 +87,7 @@ def summarize(settings: Json, lines: list[Json]) -> Json:
     return {
         "turns": settings["turns"],
         "missing": settings["turns"] - len(done),
-        "mean_turn_ms": statistics.fmean(line["latency_ms"] for line in done) if done else None,
+        "mean_turn_ms": speed["latency_ms"]["mean"] if done else None,
         "inline_iou": round(sum(line["score"] or 0 for line in done) / scored, 4) if scored else None,
         **speed,
     }
